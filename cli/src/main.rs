@@ -1,0 +1,58 @@
+//! The `allocheck` binary: arguments, wiring and printing.
+
+mod check;
+mod lab;
+mod options;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use output::Outcome;
+
+/// Checks GPU caching allocators against a reference model, with no GPU.
+///
+/// Exit status: 0 if everything held, 1 if a check failed or a replay departed from its recording,
+/// 2 if the command could not do its job.
+#[derive(Parser)]
+#[command(name = "allocheck", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object on standard output, with sizes in bytes
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Check(check::Args),
+    #[command(flatten)]
+    Lab(lab::Command),
+    /// Print a shell's completion script
+    #[command(
+        after_help = "Example:\n  allocheck completions bash > ~/.local/share/bash-completion/completions/allocheck"
+    )]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+fn main() -> ExitCode {
+    let Cli { command, json } = Cli::parse();
+    let outcome = match command {
+        Command::Check(args) => args.run(),
+        Command::Lab(command) => command.run(),
+        Command::Completions { shell } => Ok(completions(shell)),
+    };
+    output::finish(outcome, json)
+}
+
+fn completions(shell: clap_complete::Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "allocheck", &mut script);
+    let text = String::from_utf8_lossy(&script).into_owned();
+    Outcome { held: true, json: serde_json::json!({ "script": text }), text }
+}

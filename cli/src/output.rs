@@ -1,0 +1,113 @@
+//! What every command prints, and how it ends.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anstyle::{AnsiColor, Style};
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// A command's result, in both of its forms.
+pub struct Outcome {
+    /// Whether everything held.
+    pub held: bool,
+    pub text: String,
+    pub json: serde_json::Value,
+}
+
+/// Appends a line to a `String`.
+macro_rules! say {
+    ($text:expr, $($format:tt)*) => {{
+        $text.push_str(&format!($($format)*));
+        $text.push('\n');
+    }};
+}
+pub(crate) use say;
+
+/// Prints the result and gives the exit status.
+pub fn finish(outcome: anyhow::Result<Outcome>, json: bool) -> ExitCode {
+    let printed = outcome.and_then(|outcome| {
+        let text = if json { format!("{:#}\n", outcome.json) } else { outcome.text };
+        match anstream::stdout().write_all(text.as_bytes()) {
+            // A reader that has seen enough does not change the verdict.
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(outcome.held),
+        }
+    });
+    match printed {
+        Ok(held) => ExitCode::from(u8::from(!held)),
+        Err(error) => {
+            let _ = writeln!(anstream::stderr(), "{}: {error:#}", bad("error"));
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn styled(text: &str, colour: AnsiColor) -> String {
+    let style = Style::new().bold().fg_color(Some(colour.into()));
+    format!("{style}{text}{style:#}")
+}
+
+pub fn good(text: &str) -> String {
+    styled(text, AnsiColor::Green)
+}
+
+pub fn bad(text: &str) -> String {
+    styled(text, AnsiColor::Red)
+}
+
+pub fn notable(text: &str) -> String {
+    styled(text, AnsiColor::Yellow)
+}
+
+/// A count with its thousands apart.
+pub fn count(number: u64) -> String {
+    indicatif::HumanCount(number).to_string()
+}
+
+/// A count with its noun: `1 op`, `2,000 ops`.
+pub fn counted(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+/// A labelled paragraph, with its lines under each other.
+pub fn field(label: &str, text: &str) -> String {
+    let (first, rest) = (format!("{label:<10}"), " ".repeat(10));
+    let options = textwrap::Options::new(100).initial_indent(&first).subsequent_indent(&rest);
+    textwrap::fill(
+        text,
+        options.break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation),
+    )
+}
+
+/// A command line that a shell reads back as these words.
+pub fn command<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
+    let is_plain = |word: &str| {
+        !word.is_empty()
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@,=+".contains(c))
+    };
+    let quoted = |word| match is_plain(word) {
+        true => word.to_owned(),
+        false => shlex::try_quote(word).expect("an argument has no NUL").into_owned(),
+    };
+    words.into_iter().map(quoted).collect::<Vec<_>>().join(" ")
+}
+
+/// A bar on standard error, which shows only on a terminal.
+pub fn progress_bar(length: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:32} {percent:>3}%  {msg}");
+    let bar = ProgressBar::new(length).with_style(style.expect("the template is valid"));
+    bar.with_finish(indicatif::ProgressFinish::AndClear)
+}
+
+/// A flag that the first Ctrl-C sets. The second ends the process.
+pub fn interruption() -> &'static AtomicBool {
+    static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+    // It can only fail if it is set already.
+    let _ = ctrlc::set_handler(|| {
+        if INTERRUPTED.swap(true, Ordering::Relaxed) {
+            std::process::exit(130);
+        }
+    });
+    &INTERRUPTED
+}

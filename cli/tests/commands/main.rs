@@ -1,0 +1,5 @@
+//! Each command, run as a user would run it.
+
+mod check;
+mod replay;
+mod shell;

@@ -1,0 +1,323 @@
+//! Many cases, on many threads, with a result that depends only on the seed.
+//!
+//! Cases are numbered, and each is drawn from the seed and its number. Their results are taken in
+//! that order whichever thread ends first, so the failure that is reported is the lowest-numbered one.
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use allocheck_model::Trace;
+use proptest::strategy::{Strategy, ValueTree};
+use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
+
+use crate::generate::{self, HEADER_WORDS};
+use crate::shrink::shrink;
+use crate::{CannotRun, Check, Class, Failure, Plan, Reach, Run, Subject, Violation};
+
+/// How many steps proptest gets to shrink a tape, before the passes that know traces take over.
+const TAPE_SHRINK_STEPS: usize = 400;
+
+/// When a campaign ends, if nothing fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Budget {
+    /// After this many cases, over all shards.
+    Cases(u64),
+    /// After about this long.
+    Time(Duration),
+}
+
+/// One of several machines' shares of a campaign: every `count`th case, from `index`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shard {
+    /// From 0.
+    pub index: u64,
+    /// At least 1.
+    pub count: u64,
+}
+
+/// How far a campaign has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// So many cases and ops are done.
+    Checking {
+        /// Cases.
+        cases: u64,
+        /// Ops.
+        ops: u64,
+    },
+    /// A violation of this check is being shrunk.
+    Shrinking(Check),
+}
+
+/// What to run.
+#[derive(Clone, Copy)]
+pub struct Campaign<'a> {
+    /// What cases are drawn from; `None` for a subject that claims no policy.
+    pub plan: Option<&'a Plan>,
+    /// Decides every case.
+    pub seed: u64,
+    /// When to stop.
+    pub budget: Budget,
+    /// Which of the cases to run.
+    pub shard: Shard,
+    /// How many threads run cases.
+    pub jobs: usize,
+    /// Whether an efficiency finding is a failure.
+    pub deny_efficiency: bool,
+    /// How long one violation may be shrunk.
+    pub shrink_time: Duration,
+    /// Names the listed fault of a real allocator that a violation is. Those do not fail the run.
+    pub known: &'a (dyn Fn(&Violation, &Trace) -> Option<&'static str> + Sync),
+    /// Is told how far the campaign has got.
+    pub progress: &'a (dyn Fn(Progress) + Sync),
+    /// Once set, the campaign ends with what it has.
+    pub interrupted: &'a AtomicBool,
+}
+
+impl Default for Campaign<'_> {
+    fn default() -> Self {
+        static NEVER: AtomicBool = AtomicBool::new(false);
+        Campaign {
+            plan: None,
+            seed: 0,
+            budget: Budget::Cases(30_000),
+            shard: Shard { index: 0, count: 1 },
+            jobs: std::thread::available_parallelism().map_or(1, NonZero::get),
+            deny_efficiency: false,
+            shrink_time: Duration::from_secs(20),
+            known: &|_, _| None,
+            progress: &|_| {},
+            interrupted: &NEVER,
+        }
+    }
+}
+
+/// What a campaign found.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    /// The cases that were run, up to and with one that failed.
+    pub cases: u64,
+    /// Their ops.
+    pub ops: u64,
+    /// What they reached.
+    pub reach: Reach,
+    /// What ended the campaign, shrunk.
+    pub failure: Option<Failure>,
+    /// One shrunk example for each efficiency check that was broken.
+    pub findings: Vec<Failure>,
+    /// One shrunk example of each listed fault that was met, by its name.
+    pub known: Vec<(&'static str, Failure)>,
+}
+
+/// What a violation means to the campaign. The first of each is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Meaning {
+    Failure,
+    Finding(Check),
+    Known(&'static str),
+}
+
+/// The results so far, in the order of the cases.
+#[derive(Default)]
+struct Tally {
+    report: Report,
+    /// Results that came in before an earlier case's.
+    early: BTreeMap<u64, Result<Run, CannotRun>>,
+    /// Each with the number of its case.
+    firsts: BTreeMap<Meaning, (u64, Failure)>,
+    error: Option<CannotRun>,
+}
+
+impl Campaign<'_> {
+    /// Runs the cases, and shrinks what they find.
+    pub fn run(&self, subject: &dyn Subject) -> Result<Report, CannotRun> {
+        let no_policy = Plan::default();
+        let plan = self.plan.unwrap_or(&no_policy);
+        let Tally { mut report, firsts, error, .. } = self.explore(subject, plan);
+        error.map_or(Ok(()), Err)?;
+        for (meaning, (case, failure)) in firsts {
+            (self.progress)(Progress::Shrinking(failure.violation.check));
+            let failure = self.shrink(subject, plan, meaning, Some(case), failure);
+            match meaning {
+                Meaning::Failure => report.failure = Some(failure),
+                Meaning::Finding(_) => report.findings.push(failure),
+                Meaning::Known(name) => report.known.push((name, failure)),
+            }
+        }
+        Ok(report)
+    }
+
+    /// Runs one tape, such as a fuzzer's, and returns its failure, shrunk.
+    pub fn run_tape(
+        &self,
+        subject: &dyn Subject,
+        tape: &[u64],
+    ) -> Result<Option<Failure>, CannotRun> {
+        let no_policy = Plan::default();
+        let plan = self.plan.unwrap_or(&no_policy);
+        let failure = self.failure_of(subject.explore(plan, tape)?, Meaning::Failure, None);
+        Ok(failure.map(|failure| self.shrink(subject, plan, Meaning::Failure, None, failure)))
+    }
+
+    /// The tape of one case.
+    pub fn tape(&self, case: u64) -> Vec<u64> {
+        self.tape_tree(case).current()
+    }
+
+    /// Most cases are short, since most faults are; most ops are in the longer ones.
+    fn tape_tree(&self, case: u64) -> impl ValueTree<Value = Vec<u64>> + use<> {
+        let ops = match case {
+            _ if case % 10_007 == 1_500 => 250_000..300_000,
+            _ if case % 23 == 22 => 400..4_000,
+            _ if case % 3 == 2 => 33..400,
+            _ => 4..33,
+        };
+        let mut seed = [0; 16];
+        let halves = [mix(self.seed ^ mix(case)), mix(!case ^ mix(self.seed))];
+        seed.copy_from_slice(halves.map(u64::to_le_bytes).as_flattened());
+        let rng = TestRng::from_seed(RngAlgorithm::XorShift, &seed);
+        let config = Config { failure_persistence: None, ..Config::default() };
+        let tree = generate::tapes(ops).new_tree(&mut TestRunner::new_with_rng(config, rng));
+        tree.expect("a tape is never rejected")
+    }
+
+    fn case_number(&self, turn: u64) -> u64 {
+        turn.saturating_mul(self.shard.count).saturating_add(self.shard.index)
+    }
+
+    fn explore(&self, subject: &dyn Subject, plan: &Plan) -> Tally {
+        let (started, tally) = (Instant::now(), Mutex::new(Tally::default()));
+        let (next_turn, ended) = (AtomicU64::new(0), AtomicBool::new(false));
+        let has_budget = |turn| match self.budget {
+            Budget::Cases(count) => self.case_number(turn) < count,
+            Budget::Time(time) => started.elapsed() < time,
+        };
+        let work = || {
+            while !ended.load(Relaxed) && !self.interrupted.load(Relaxed) {
+                let turn = next_turn.fetch_add(1, Relaxed);
+                if !has_budget(turn) {
+                    return;
+                }
+                let run = subject.explore(plan, &self.tape(self.case_number(turn)));
+                let mut tally = tally.lock().expect("tallying does not panic");
+                tally.early.insert(turn, run);
+                ended.fetch_or(self.take_in_order(&mut tally), Relaxed);
+            }
+        };
+        std::thread::scope(|scope| {
+            (1..self.jobs).for_each(|_| drop(scope.spawn(work)));
+            work();
+        });
+        tally.into_inner().expect("tallying does not panic")
+    }
+
+    /// Adds the results whose turn has come, and says whether the campaign is over.
+    fn take_in_order(&self, tally: &mut Tally) -> bool {
+        while tally.error.is_none() && !tally.firsts.contains_key(&Meaning::Failure) {
+            let turn = tally.report.cases;
+            let run = match tally.early.remove(&turn) {
+                None => return false,
+                Some(Ok(run)) => run,
+                Some(Err(error)) => return tally.error.replace(error).is_none(),
+            };
+            tally.report.cases += 1;
+            tally.report.ops += run.ops;
+            tally.report.reach.absorb(&run.reach);
+            (self.progress)(Progress::Checking {
+                cases: tally.report.cases,
+                ops: tally.report.ops,
+            });
+            let Some(trace) = &run.trace else { continue };
+            for violation in run.violation.iter().chain(&run.findings) {
+                tally.firsts.entry(self.meaning(violation, trace)).or_insert_with(|| {
+                    let (violation, trace) = (violation.clone(), trace.clone());
+                    (self.case_number(turn), Failure { violation, trace, minimal: false })
+                });
+            }
+        }
+        true
+    }
+
+    fn meaning(&self, violation: &Violation, trace: &Trace) -> Meaning {
+        match violation.check {
+            check if check.class() == Class::Efficiency && !self.deny_efficiency => {
+                Meaning::Finding(check)
+            }
+            _ => (self.known)(violation, trace).map_or(Meaning::Failure, Meaning::Known),
+        }
+    }
+
+    /// The run's violation that has this meaning, and is like one of `check` if that is given.
+    fn violation_of(
+        &self,
+        run: Run,
+        trace: &Trace,
+        meaning: Meaning,
+        check: Option<Check>,
+    ) -> Option<Violation> {
+        // A shorter trace is recounted more often, so another check of the class may get in first.
+        let is_like = |a: Check, b: Check| {
+            a == b
+                || a.class() == b.class()
+                    && matches!(a.class(), Class::Accounting | Class::Conformance)
+        };
+        run.violation.into_iter().chain(run.findings).find(|violation| {
+            check.is_none_or(|check| is_like(check, violation.check))
+                && self.meaning(violation, trace) == meaning
+        })
+    }
+
+    fn failure_of(&self, mut run: Run, meaning: Meaning, check: Option<Check>) -> Option<Failure> {
+        let trace = run.trace.take()?;
+        let violation = self.violation_of(run, &trace, meaning, check)?;
+        Some(Failure { violation, trace, minimal: false })
+    }
+
+    fn shrink(
+        &self,
+        subject: &dyn Subject,
+        plan: &Plan,
+        meaning: Meaning,
+        case: Option<u64>,
+        mut failure: Failure,
+    ) -> Failure {
+        let (started, check) = (Instant::now(), failure.violation.check);
+        let out_of_time = || started.elapsed() > self.shrink_time || self.interrupted.load(Relaxed);
+        // Dropping a word lets later sizes aim afresh, which no change to a trace can do. It costs a
+        // run for each word, so it is for short tapes, and not for runs that end in a long wait.
+        let tree = case.map(|case| self.tape_tree(case)).filter(|_| check != Check::Hang);
+        if let Some(mut tree) =
+            tree.filter(|tree| tree.current().len() < HEADER_WORDS + TAPE_SHRINK_STEPS)
+        {
+            let mut has_next = tree.simplify();
+            for _ in (0..TAPE_SHRINK_STEPS).take_while(|_| !out_of_time()) {
+                if !has_next {
+                    break;
+                }
+                let run = subject.explore(plan, &tree.current()).ok();
+                let found = run.and_then(|run| self.failure_of(run, meaning, Some(check)));
+                has_next = if found.is_some() { tree.simplify() } else { tree.complicate() };
+                if let Some(found) =
+                    found.filter(|found| found.violation.step <= failure.violation.step)
+                {
+                    failure = found;
+                }
+            }
+        }
+        let kept: Vec<_> = plan.policies.iter().flat_map(|policy| policy.named()).collect();
+        let mut judge = |trace: &Trace| {
+            self.violation_of(subject.replay(trace).ok()?.run, trace, meaning, Some(check))
+        };
+        shrink(failure, &kept, &mut judge, &out_of_time)
+    }
+}
+
+/// Spreads the bits of a number, so that neighbouring seeds and cases share nothing.
+fn mix(number: u64) -> u64 {
+    let product = u128::from(number ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+    let folded = (product >> 64) as u64 ^ product as u64;
+    (folded ^ folded >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93)
+}

@@ -1,0 +1,217 @@
+//! The accounting checks: what the subject says of itself, against what can be counted from outside.
+
+use allocheck_model::policy::Family;
+use allocheck_model::{
+    Address, Block, BlockState, Bytes, Counter, Kind, MIB, PoolId, Segment, Span,
+};
+
+use super::{Live, Session};
+use crate::Check;
+use crate::check::Verdict;
+use crate::guard::guarded;
+
+impl Session {
+    /// Reads the counters, and checks all that running totals allow.
+    #[inline]
+    pub(super) fn check_counters(&mut self) -> Verdict {
+        self.counters = guarded(|| self.subject.counters())?;
+        if self.safety_only {
+            return Ok(());
+        }
+        let counter = |name| self.counters.get(name).map(Bytes);
+        let (held, live) = (self.device.held(), &self.live);
+        // A counter that is not kept has the value that is seen from outside.
+        let reserved = counter(Counter::Reserved).unwrap_or(held);
+        let allocated = counter(Counter::Allocated).unwrap_or(live.allocated);
+        let active = counter(Counter::Active).unwrap_or(allocated);
+        if !(reserved >= active && active >= allocated && allocated >= live.requested) {
+            return Err(Check::CounterOrder.broken(format!(
+                "reserved is {reserved}, active {active}, allocated {allocated} and live requested {}",
+                live.requested
+            )));
+        }
+        self.expect_counter(Counter::Reserved, held.0, "the driver has given")?;
+        self.expect_counter(
+            Counter::Allocations,
+            live.with_bytes() as u64,
+            "the live blocks number",
+        )?;
+        if live.unsized_count == 0 {
+            self.expect_counter(Counter::Allocated, live.allocated.0, "the live blocks have")?;
+        }
+        // The counter may include what pending blocks were asked for, which is at most their size.
+        let pending = counter(Counter::Active).unwrap_or(reserved) - allocated;
+        let requested = counter(Counter::Requested).unwrap_or(live.requested);
+        if requested < live.requested || requested - live.requested > pending {
+            self.expect_counter(Counter::Requested, live.requested.0, "the live blocks asked for")?;
+        }
+        if !self.counters.is_empty() {
+            self.reach().made(Check::CounterOrder);
+            self.reach().made(Check::Recount);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn expect_counter(&self, counter: Counter, counted: u64, source: &str) -> Verdict {
+        match self.counters.get(counter) {
+            Some(told) if told != counted => Err(Check::Recount.broken(format!(
+                "`{counter}` is {}, but {source} {}",
+                counter.show(told),
+                counter.show(counted)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks the subject's whole layout, which is in address order.
+    pub(super) fn check_layout(&mut self, layout: &[Segment]) -> Verdict {
+        let mut live = self.live.in_address_order();
+        let (mut floor, mut reserved, mut active, mut inactive_split) = (Address::NULL, 0, 0, 0);
+        for segment in layout {
+            self.check_tiling(segment, floor)?;
+            floor = segment.span.end();
+            reserved += segment.span.size.0;
+            for block in &segment.blocks {
+                match block.state {
+                    BlockState::Live => self.check_live_block(segment, block, live.next())?,
+                    BlockState::Free if !segment.expandable && segment.blocks.len() > 1 => {
+                        inactive_split += block.span.size.0;
+                    }
+                    _ => {}
+                }
+                if matches!(block.state, BlockState::Live | BlockState::Pending) {
+                    active += block.span.size.0;
+                }
+            }
+        }
+        if let Some(Live { span, .. }) = live.next() {
+            return Err(Check::Tiling
+                .broken(format!("the layout lacks the live {span}"))
+                .at(*span));
+        }
+        drop(live);
+        let held = self.device.held();
+        if held != Bytes(reserved) {
+            let reserved = Bytes(reserved);
+            let evidence = format!("the segments have {reserved}, but the driver has given {held}");
+            return Err(Check::Tiling.broken(evidence));
+        }
+        self.expect_counter(Counter::Active, active, "the live and pending blocks have")?;
+        self.expect_counter(Counter::InactiveSplit, inactive_split, "the split free blocks have")?;
+        self.reach().made(Check::Tiling);
+        let promises = [self.features.merges, self.features.separate_pools];
+        for (check, _) in
+            [Check::Merging, Check::PoolMixing].into_iter().zip(promises).filter(|p| p.1)
+        {
+            self.reach().made(check);
+        }
+        Ok(())
+    }
+
+    fn check_tiling(&self, segment: &Segment, floor: Address) -> Verdict {
+        let span = segment.span;
+        let broken = |evidence: String| Err(Check::Tiling.broken(evidence).at(span));
+        let is_the_drivers = match segment.expandable {
+            true => self.device.backs(span),
+            false => self.device.region_at(span.address).is_some_and(|region| region.span == span),
+        };
+        if span.address < floor || !is_the_drivers {
+            return broken(format!("the segment of {span} is not one that the driver gave"));
+        }
+        let (mut reached, mut free_below) = (span.address, false);
+        for block in &segment.blocks {
+            if block.span.address != reached || block.span.size == Bytes::ZERO {
+                return broken(format!("the block of {} should begin at {reached}", block.span));
+            }
+            let is_free = block.state == BlockState::Free;
+            if is_free && free_below && self.features.merges {
+                let evidence = format!("two free blocks meet at {reached}");
+                return Err(Check::Merging
+                    .broken(evidence)
+                    .at(Span::new(reached - Bytes(1), Bytes(2))));
+            }
+            (reached, free_below) = (block.span.end(), is_free);
+        }
+        match reached == span.end() {
+            true => Ok(()),
+            false => broken(format!("the blocks of the segment of {span} end at {reached}")),
+        }
+    }
+
+    fn check_live_block(&self, segment: &Segment, block: &Block, live: Option<&Live>) -> Verdict {
+        let span = block.span;
+        let matches = |live: &&Live| match live.allocation.size {
+            Some(_) => live.span == span,
+            None => span.contains(live.span),
+        };
+        let Some(live) = live.filter(matches) else {
+            let evidence =
+                format!("the layout's live block of {span} is not the next that was handed out");
+            return Err(Check::Tiling.broken(evidence).at(span));
+        };
+        let (home, request) = (segment.home, live.request);
+        let kind = if request.size.0 <= MIB { Kind::Small } else { Kind::Large };
+        let owner = live.owner.unwrap_or(home.owner);
+        let is_borrowed = owner == PoolId::DEFAULT && self.pools.lends(home.owner);
+        let at_home = home.stream == request.stream
+            && (home.kind == kind || self.policy.is_none())
+            && (home.owner == owner || is_borrowed);
+        if at_home || !self.features.separate_pools {
+            return Ok(());
+        }
+        let evidence = format!(
+            "a request for {} on {} for {owner} is in a {} segment of {} and {}",
+            request.size, request.stream, home.kind, home.stream, home.owner
+        );
+        Err(Check::PoolMixing.broken(evidence).at(span))
+    }
+
+    /// Checks what `empty_cache` has left.
+    pub(super) fn check_cache_is_empty(&mut self) -> Verdict {
+        if self.safety_only || self.pools.is_routing() {
+            return Ok(());
+        }
+        let Some(layout) = self.layout()? else { return Ok(()) };
+        self.reach().made(Check::EmptyCache);
+        for segment in layout.iter().filter(|segment| !self.pools.is_held(segment.home.owner)) {
+            let should_have_gone = |block: &&Block| match block.state {
+                BlockState::Free => {
+                    block.span == segment.span || self.covers_a_page(segment, block)
+                }
+                state => state == BlockState::Pending && self.policy.is_some(),
+            };
+            if let Some(Block { span, state }) = segment.blocks.iter().find(should_have_gone) {
+                return Err(Check::EmptyCache
+                    .broken(format!("the {state} {span} was kept"))
+                    .at(*span));
+            }
+        }
+        Ok(())
+    }
+
+    /// Only PyTorch's policy promises to unmap the pages inside a segment that is partly live.
+    fn covers_a_page(&self, segment: &Segment, block: &Block) -> bool {
+        let policy = self.policy.as_ref().filter(|policy| policy.family() != Family::Documented);
+        let Some(policy) = policy.filter(|_| segment.expandable) else { return false };
+        let page = match segment.home.kind {
+            Kind::Small => Bytes::mib(2),
+            Kind::Large => policy.settings().large_segment,
+        };
+        // A mapped run begins on a page boundary.
+        let offset = block.span.address - segment.span.address;
+        offset.up(page) + page <= offset + block.span.size
+    }
+
+    /// To be called once everything is freed and the cache is emptied.
+    pub(super) fn check_nothing_is_held(&mut self) -> Verdict {
+        if self.safety_only {
+            return Ok(());
+        }
+        self.reach().made(Check::Leak);
+        match self.device.held() {
+            Bytes::ZERO => Ok(()),
+            held => Err(Check::Leak.broken(format!("{held} was never given back"))),
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! The blocks that the subject has handed out, as seen from outside.
+
+use std::collections::BTreeMap;
+
+use allocheck_model::{Address, AllocId, Allocation, Bytes, PoolId, Request, Span, StreamId};
+use slab::Slab;
+
+use super::Session;
+
+/// A live block.
+#[derive(Clone, Debug)]
+pub struct Live {
+    /// Its name in the trace.
+    pub id: AllocId,
+    /// What was asked for.
+    pub request: Request,
+    /// Its bytes: the whole block if the subject tells its size, and otherwise the request.
+    pub span: Span,
+    /// The driver's range that it lies in.
+    pub region: Span,
+    pub(super) allocation: Allocation,
+    /// The model's answer to the same request.
+    pub(super) model: Allocation,
+    /// The owner that it was routed to, if only one could be.
+    pub(crate) owner: Option<PoolId>,
+    pub(super) other_streams: Vec<StreamId>,
+    /// The slots of the nearest live blocks below and above.
+    neighbours: [Option<u32>; 2],
+    /// Its index in `LiveBlocks::listed`.
+    position: u32,
+}
+
+impl Live {
+    pub(super) fn new(
+        id: AllocId,
+        request: Request,
+        allocation: Allocation,
+        model: Allocation,
+        owner: Option<PoolId>,
+    ) -> Live {
+        let span = Span::new(allocation.address, allocation.size.unwrap_or(request.size));
+        let (region, other_streams, neighbours, position) = Default::default();
+        Live {
+            id,
+            request,
+            span,
+            region,
+            allocation,
+            model,
+            owner,
+            other_streams,
+            neighbours,
+            position,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct LiveBlocks {
+    blocks: Slab<Live>,
+    slots_by_id: Vec<Option<u32>>,
+    /// Every block but the empty ones.
+    by_address: BTreeMap<Address, u32>,
+    /// Roughly oldest first, for picking one by index.
+    listed: Vec<u32>,
+    most: usize,
+    pub requested: Bytes,
+    pub allocated: Bytes,
+    /// How many of the blocks have bytes but no told size.
+    pub unsized_count: usize,
+}
+
+impl LiveBlocks {
+    pub fn len(&self) -> usize {
+        self.listed.len()
+    }
+
+    pub fn most(&self) -> usize {
+        self.most
+    }
+
+    /// How many are not empty.
+    pub fn with_bytes(&self) -> usize {
+        self.by_address.len()
+    }
+
+    #[inline]
+    pub fn slot_of(&self, id: AllocId) -> Option<usize> {
+        self.slots_by_id.get(id.0 as usize).copied().flatten().map(|slot| slot as usize)
+    }
+
+    pub fn unused_id(&self) -> AllocId {
+        AllocId(self.slots_by_id.len() as u32)
+    }
+
+    pub fn newest(&self) -> Option<usize> {
+        self.listed.last().map(|slot| *slot as usize)
+    }
+
+    pub fn get_mut(&mut self, slot: usize) -> &mut Live {
+        &mut self.blocks[slot]
+    }
+
+    fn at(&self, slot: u32) -> &Live {
+        &self.blocks[slot as usize]
+    }
+
+    pub fn in_address_order(&self) -> impl Iterator<Item = &Live> {
+        self.by_address.values().map(|slot| self.at(*slot))
+    }
+
+    /// The blocks that have a byte in `span`, highest first.
+    pub fn overlapping(&self, span: Span) -> impl Iterator<Item = &Live> {
+        let below_end = self.by_address.range(..span.end()).rev().map(|(_, slot)| self.at(*slot));
+        below_end.take_while(move |block| block.span.end() > span.address)
+    }
+
+    /// The vacant bytes directly below and above a block, within its region.
+    #[inline]
+    fn gaps(&self, block: &Live) -> [Span; 2] {
+        let [below, above] = block.neighbours.map(|slot| slot.map(|slot| self.at(slot).span));
+        let floor = below.map_or(Address::NULL, Span::end).max(block.region.address);
+        let ceiling = above.map_or(Address(u64::MAX), |span| span.address).min(block.region.end());
+        [Span::between(floor, block.span.address), Span::between(block.span.end(), ceiling)]
+    }
+
+    /// Adds a block that lies in its region, and says whether it has room above it.
+    /// If it overlaps another, that one is the error.
+    #[inline]
+    pub fn insert(&mut self, mut block: Live) -> Result<bool, &Live> {
+        let slot = self.blocks.vacant_key() as u32;
+        let mut has_room = false;
+        if block.span.size > Bytes::ZERO {
+            let below =
+                self.by_address.range(..block.span.end()).next_back().map(|(_, slot)| *slot);
+            let above = match below {
+                Some(below) if self.at(below).span.end() > block.span.address => {
+                    return Err(self.at(below));
+                }
+                Some(below) => self.at(below).neighbours[1],
+                None => self.by_address.values().next().copied(),
+            };
+            block.neighbours = [below, above];
+            self.link(block.neighbours, [Some(slot); 2]);
+            self.by_address.insert(block.span.address, slot);
+            has_room = is_room(self.gaps(&block)[1]);
+            self.unsized_count += usize::from(block.allocation.size.is_none());
+        }
+        self.requested += block.request.size;
+        self.allocated += block.span.size;
+        let id = block.id.0 as usize;
+        if id >= self.slots_by_id.len() {
+            self.slots_by_id.resize(id + 1, None);
+        }
+        self.slots_by_id[id] = Some(slot);
+        block.position = self.listed.len() as u32;
+        self.listed.push(slot);
+        self.most = self.most.max(self.listed.len());
+        self.blocks.insert(block);
+        Ok(has_room)
+    }
+
+    /// Gives the block below a new upper neighbour, and the one above a new lower one.
+    #[inline]
+    fn link(&mut self, [below, above]: [Option<u32>; 2], [lower, upper]: [Option<u32>; 2]) {
+        if let Some(below) = below {
+            self.blocks[below as usize].neighbours[1] = upper;
+        }
+        if let Some(above) = above {
+            self.blocks[above as usize].neighbours[0] = lower;
+        }
+    }
+
+    /// Removes a block, and says whether it had room on either side.
+    #[inline]
+    pub fn remove(&mut self, slot: usize) -> (Live, bool) {
+        let block = self.blocks.remove(slot);
+        let mut had_room = false;
+        if block.span.size > Bytes::ZERO {
+            had_room = self.gaps(&block).into_iter().any(is_room);
+            self.link(block.neighbours, block.neighbours);
+            self.by_address.remove(&block.span.address);
+            self.unsized_count -= usize::from(block.allocation.size.is_none());
+        }
+        self.requested -= block.request.size;
+        self.allocated -= block.span.size;
+        self.slots_by_id[block.id.0 as usize] = None;
+        self.listed.swap_remove(block.position as usize);
+        if let Some(&moved) = self.listed.get(block.position as usize) {
+            self.blocks[moved as usize].position = block.position;
+        }
+        (block, had_room)
+    }
+}
+
+/// Less than this may be no more than the rounding of a block whose size is not told.
+fn is_room(gap: Span) -> bool {
+    gap.size >= Bytes(512)
+}
+
+impl Session {
+    /// How many blocks are live.
+    #[inline]
+    pub fn live_count(&self) -> usize {
+        self.live.len()
+    }
+
+    /// One of the live blocks. Low indices tend to be old.
+    #[inline]
+    pub fn live_block(&self, index: usize) -> &Live {
+        self.live.at(self.live.listed[index])
+    }
+
+    /// The bytes that the live blocks were asked for, and the bytes that they take.
+    pub fn live_bytes(&self) -> (Bytes, Bytes) {
+        (self.live.requested, self.live.allocated)
+    }
+
+    /// The vacant bytes directly below and above a live block.
+    pub(crate) fn holes_beside(&self, block: &Live) -> [Span; 2] {
+        if block.span.size == Bytes::ZERO { Default::default() } else { self.live.gaps(block) }
+    }
+}

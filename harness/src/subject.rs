@@ -1,0 +1,81 @@
+//! What gets checked, wherever it runs.
+
+use allocheck_model::{Allocator, Device, Setup, Trace};
+use serde::{Deserialize, Serialize};
+
+use crate::{Check, Plan, Reach, Replay, Violation, generate, replay};
+
+/// Runs whole cases, each on a fresh allocator. A foreign one does so in another process.
+pub trait Subject: Sync {
+    /// Runs the case that a tape spells.
+    fn explore(&self, plan: &Plan, tape: &[u64]) -> Result<Run, CannotRun>;
+
+    /// Runs a trace.
+    fn replay(&self, trace: &Trace) -> Result<Replay, CannotRun>;
+}
+
+/// The job could not be done, which says nothing about the allocator.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[error("{0}")]
+pub struct CannotRun(pub String);
+
+/// How one case went.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Run {
+    /// The ops that were checked, with those that free everything at the end.
+    pub ops: u64,
+    /// What it reached.
+    pub reach: Reach,
+    /// The first violation of the worst class that was broken.
+    pub violation: Option<Violation>,
+    /// The first violation of each efficiency check.
+    pub findings: Vec<Violation>,
+    /// What was run, if it was generated and there is a violation or a finding.
+    pub trace: Option<Trace>,
+}
+
+impl Run {
+    /// The violation of one check, whether it stopped the run or not.
+    pub fn violation_of(&self, check: Check) -> Option<&Violation> {
+        self.violation.iter().chain(&self.findings).find(|violation| violation.check == check)
+    }
+}
+
+/// Makes a fresh allocator, which may take memory from the device at once.
+pub type Factory<'a> = dyn Fn(&Setup, &mut dyn Device) -> Box<dyn Allocator> + 'a;
+
+/// A subject that runs in this process.
+pub struct InProcess(Box<SharedFactory>);
+
+type SharedFactory = dyn Fn(&Setup, &mut dyn Device) -> Box<dyn Allocator> + Send + Sync;
+
+impl InProcess {
+    /// The subject whose allocators `new` makes.
+    pub fn new<A: Allocator + 'static>(
+        new: impl Fn(&Setup, &mut dyn Device) -> A + Send + Sync + 'static,
+    ) -> InProcess {
+        InProcess::boxed(move |setup, device| Box::new(new(setup, device)))
+    }
+
+    /// The same, for allocators whose type is chosen at run time.
+    pub fn boxed(
+        new: impl Fn(&Setup, &mut dyn Device) -> Box<dyn Allocator> + Send + Sync + 'static,
+    ) -> InProcess {
+        InProcess(Box::new(new))
+    }
+
+    /// What makes its allocators.
+    pub fn factory(&self) -> &Factory<'_> {
+        &self.0
+    }
+}
+
+impl Subject for InProcess {
+    fn explore(&self, plan: &Plan, tape: &[u64]) -> Result<Run, CannotRun> {
+        generate::explore(&self.0, plan, tape, &mut |_, _| {})
+    }
+
+    fn replay(&self, trace: &Trace) -> Result<Replay, CannotRun> {
+        replay(&self.0, trace, &mut |_, _| {})
+    }
+}

@@ -1,0 +1,179 @@
+//! The free blocks of one pool and stream, in the order in which they are chosen.
+//!
+//! Sizes are cut into classes, and two levels of bitmaps find the next class that has a block. Most
+//! classes hold one block or none. Each is a treap all the same, so that no pattern of frees makes an
+//! op linear.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+
+use allocheck_model::{Home, Kind, MIB, PoolId};
+
+use super::arithmetic::{self, CLASSES};
+use super::blocks::{BlockId, Blocks, EDGE};
+use super::treap::{self, Link, Position};
+
+/// An index into the bins. Even ones are small, and the next is the large one of the same pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct BinId(pub u32);
+
+impl BinId {
+    /// A pair beyond all that exist.
+    pub const NONE: BinId = BinId(u32::MAX - 1);
+
+    #[inline]
+    pub fn for_size(self, size: u64) -> BinId {
+        BinId(self.0 | u32::from(size > MIB))
+    }
+
+    pub fn for_kind(self, kind: Kind) -> BinId {
+        BinId(self.0 | kind as u32)
+    }
+
+    #[inline]
+    pub fn kind(self) -> Kind {
+        if self.0 & 1 == 0 { Kind::Small } else { Kind::Large }
+    }
+
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Bin {
+    /// Bit `w` is set if `words[w]` is not 0.
+    summary: Cell<u64>,
+    /// The least block of each class, as far as the largest segment needs.
+    least: Vec<Link>,
+    /// The smallest end that is split off its blocks.
+    pub least_spare: u64,
+    pub home: Home,
+    /// Its unmapped blocks, by address.
+    pub unmapped: BTreeMap<u64, BlockId>,
+    /// One bit for each class that has a block.
+    words: [Cell<u64>; CLASSES / 64],
+}
+
+/// A free block, and where it is.
+#[derive(Clone, Copy)]
+pub(super) struct Found<'a> {
+    pub block: BlockId,
+    position: Position<'a>,
+    class: usize,
+    bin: &'a Bin,
+    blocks: &'a Blocks,
+}
+
+#[inline]
+fn class_of(size: u64) -> usize {
+    arithmetic::class(size) as usize % CLASSES
+}
+
+impl Bin {
+    pub fn new(home: Home, least_spare: u64) -> Bin {
+        let (summary, least, unmapped) = Default::default();
+        Bin { summary, least, least_spare, home, unmapped, words: [const { Cell::new(0) }; _] }
+    }
+
+    /// Whether it is part of the pool that garbage collection looks at.
+    #[inline]
+    pub fn is_collected(&self) -> bool {
+        self.home.owner == PoolId::DEFAULT && self.home.kind == Kind::Large
+    }
+
+    /// Makes room for blocks of up to `size` bytes.
+    pub fn cover(&mut self, size: u64) {
+        self.least.resize(self.least.len().max(class_of(size) + 1), Link::new(EDGE));
+    }
+
+    /// The lowest class from `class` up that has a block.
+    #[inline(always)]
+    fn occupied_from(&self, class: usize) -> Option<usize> {
+        let word = class / 64 % 64;
+        let here = self.words[word].get() >> (class % 64);
+        if here != 0 {
+            return Some(class + here.trailing_zeros() as usize);
+        }
+        let higher = self.summary.get() & !1 << word;
+        if higher == 0 {
+            return None;
+        }
+        let word = higher.trailing_zeros() as usize;
+        Some(word * 64 + self.words[word].get().trailing_zeros() as usize)
+    }
+
+    /// The first block, from `class` up, that is not `too_early`.
+    #[inline(always)]
+    fn first<'a>(
+        &'a self,
+        blocks: &'a Blocks,
+        mut class: usize,
+        too_early: impl Fn(BlockId) -> bool,
+    ) -> Option<Found<'a>> {
+        loop {
+            class = self.occupied_from(class)?;
+            if let Some(position) = treap::first(&self.least[class], blocks, &too_early) {
+                return Some(Found { block: position.block, position, class, bin: self, blocks });
+            }
+            class += 1;
+        }
+    }
+
+    /// The first block of at least `size` bytes.
+    #[inline(always)]
+    pub fn best<'a>(&'a self, blocks: &'a Blocks, size: u64) -> Option<Found<'a>> {
+        self.first(blocks, class_of(size), |block| blocks[block].size < size)
+    }
+
+    /// Every block of at least `size` bytes, in order.
+    pub fn in_order<'a>(&'a self, blocks: &'a Blocks, size: u64) -> impl Iterator<Item = BlockId> {
+        std::iter::successors(self.best(blocks, size), Found::next).map(|found| found.block)
+    }
+
+    /// The size of the largest block.
+    pub fn largest(&self, blocks: &Blocks) -> u64 {
+        let Some(word) = self.summary.get().checked_ilog2() else { return 0 };
+        let class = word * 64 + self.words[word as usize].get().ilog2();
+        blocks[treap::last(&self.least[class as usize], blocks)].size
+    }
+
+    #[inline(always)]
+    pub fn insert(&self, blocks: &Blocks, block: BlockId) {
+        let class = class_of(blocks[block].size);
+        let word = &self.words[class / 64];
+        if word.replace(word.get() | 1 << (class % 64)) == 0 {
+            self.summary.update(|summary| summary | 1 << (class / 64));
+        }
+        treap::insert(&self.least[class], blocks, block);
+    }
+
+    #[inline(always)]
+    pub fn remove(&self, blocks: &Blocks, block: BlockId) {
+        let class = class_of(blocks[block].size);
+        let position = treap::find(&self.least[class], blocks, block);
+        Found { block, position, class, bin: self, blocks }.take();
+    }
+}
+
+impl<'a> Found<'a> {
+    /// The block that comes after this one.
+    pub fn next(&self) -> Option<Found<'a>> {
+        self.bin.first(self.blocks, self.class, |other| !self.blocks.precedes(self.block, other))
+    }
+
+    /// Takes the block out of its bin.
+    #[inline(always)]
+    pub fn take(self) -> BlockId {
+        let Found { block, position, class, bin, blocks } = self;
+        position.remove(blocks);
+        // Whether the class is now empty cannot be predicted, so nothing branches on it.
+        let (word, emptied) = (&bin.words[class / 64 % 64], bin.least[class].get() == EDGE);
+        word.update(|bits| bits & !(u64::from(emptied) << (class % 64)));
+        if word.get() == 0 {
+            bin.summary.update(|bits| bits & !(1 << (class / 64 % 64)));
+        }
+        block
+    }
+}

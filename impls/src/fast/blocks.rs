@@ -1,0 +1,245 @@
+//! The arena of blocks, each linked to its neighbours in its segment.
+//!
+//! With many blocks, an op costs what its cache misses cost. So a block is half a cache line, and its
+//! links say whether its neighbours are free: a free never waits to read a neighbour that is live.
+
+use std::cell::Cell;
+use std::ops::Index;
+
+use allocheck_model::{Address, Bytes, Span};
+
+pub(super) type BlockId = u32;
+
+/// Block 0 stands beyond both ends of every segment, and for an empty tree. Writes to it are harmless.
+pub(super) const EDGE: BlockId = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// The edge, or an id that is not in use.
+    Absent,
+    Live,
+    /// Live, and recorded on other streams.
+    Shared,
+    Pending,
+    Free,
+    Unmapped,
+}
+
+/// Addresses are multiples of 256 at least, which leaves their low bits for these.
+const STATE_BITS: u64 = 7;
+const EXPANDABLE_BIT: u64 = 8;
+
+/// A block's id, and whether that block is free.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Neighbour(u32);
+
+impl Neighbour {
+    #[inline]
+    fn new(id: BlockId, state: State) -> Neighbour {
+        Neighbour(id << 1 | u32::from(state == State::Free))
+    }
+
+    #[inline]
+    pub fn id(self) -> BlockId {
+        self.0 >> 1
+    }
+
+    #[inline]
+    pub fn is_free(self) -> bool {
+        self.0 & 1 == 1
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+#[repr(align(32))]
+pub(super) struct Node {
+    tagged_address: u64,
+    pub size: u64,
+    pub below: Neighbour,
+    pub above: Neighbour,
+    /// A free block's links in its bin. Any other keeps the halves of its requested size here.
+    pub children: [Cell<u32>; 2],
+}
+
+impl Node {
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.tagged_address & !(STATE_BITS | EXPANDABLE_BIT)
+    }
+
+    #[inline]
+    pub fn is(&self, state: State) -> bool {
+        self.tagged_address & STATE_BITS == state as u64
+    }
+
+    #[inline]
+    pub fn is_expandable(&self) -> bool {
+        self.tagged_address & EXPANDABLE_BIT != 0
+    }
+
+    #[inline]
+    pub fn is_whole(&self) -> bool {
+        self.below.0 | self.above.0 == 0
+    }
+
+    /// Whether, if free, it is a segment that `cudaFree` can take.
+    pub fn is_whole_ordinary(&self) -> bool {
+        self.is_whole() && !self.is_expandable()
+    }
+
+    #[inline]
+    pub fn requested(&self) -> u64 {
+        u64::from(self.children[1].get()) << 32 | u64::from(self.children[0].get())
+    }
+
+    pub fn span(&self) -> Span {
+        Span::new(Address(self.address()), Bytes(self.size))
+    }
+
+    #[inline]
+    fn tag(&mut self, state: State) {
+        self.tagged_address = self.tagged_address & !STATE_BITS | state as u64;
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Blocks {
+    nodes: Vec<Node>,
+    /// The number of each block's segment, if the policy breaks ties by age; otherwise empty.
+    ages: Vec<u64>,
+    segments_made: u64,
+    /// The ids that are not in use, linked through their first child.
+    unused: BlockId,
+}
+
+impl Index<BlockId> for Blocks {
+    type Output = Node;
+
+    #[inline(always)]
+    fn index(&self, id: BlockId) -> &Node {
+        &self.nodes[id as usize]
+    }
+}
+
+impl Blocks {
+    pub fn new(oldest_first: bool) -> Blocks {
+        let ages = vec![0; usize::from(oldest_first)];
+        Blocks { nodes: vec![Node::default()], ages, segments_made: 0, unused: EDGE }
+    }
+
+    /// Changes a block's state, and tells its neighbours.
+    #[inline(always)]
+    pub fn set_state(&mut self, id: BlockId, state: State) {
+        let node = &mut self.nodes[id as usize];
+        node.tag(state);
+        let (below, above) = (node.below.id(), node.above.id());
+        self.nodes[below as usize].above = Neighbour::new(id, state);
+        self.nodes[above as usize].below = Neighbour::new(id, state);
+    }
+
+    #[inline(always)]
+    pub fn make_live(&mut self, id: BlockId, requested: u64) {
+        self.nodes[id as usize].children =
+            [requested as u32, (requested >> 32) as u32].map(Cell::new);
+        self.set_state(id, State::Live);
+    }
+
+    /// The unmapped bytes directly above a block.
+    #[inline]
+    pub fn room_above(&self, id: BlockId) -> u64 {
+        let above = self[id].is_expandable().then(|| &self[self[id].above.id()]);
+        above.filter(|above| above.is(State::Unmapped)).map_or(0, |above| above.size)
+    }
+
+    pub fn reach(&self, id: BlockId) -> u64 {
+        self[id].size + self.room_above(id)
+    }
+
+    /// Whether the free block `a` is chosen before the free block `b`.
+    #[inline(always)]
+    pub fn precedes(&self, a: BlockId, b: BlockId) -> bool {
+        let key = |id: BlockId, tie: u64| u128::from(self[id].size) << 64 | u128::from(tie);
+        match (self.ages.get(a as usize), self.ages.get(b as usize)) {
+            (Some(&age_a), Some(&age_b)) if age_a != age_b => key(a, age_a) < key(b, age_b),
+            _ => key(a, self[a].tagged_address) < key(b, self[b].tagged_address),
+        }
+    }
+
+    /// A block and those above it in its segment.
+    pub fn upwards(&self, from: BlockId) -> impl Iterator<Item = BlockId> {
+        std::iter::successors(Some(from), |&id| Some(self[id].above.id()).filter(|&id| id != EDGE))
+    }
+
+    #[inline(always)]
+    fn add(&mut self, node: Node) -> BlockId {
+        if self.unused == EDGE {
+            self.make_room();
+        }
+        let id = self.unused;
+        self.unused = std::mem::replace(&mut self.nodes[id as usize], node).children[0].get();
+        id
+    }
+
+    /// Adds a fixed number of ids, so that no single op touches much new memory.
+    #[cold]
+    fn make_room(&mut self) {
+        let (first, end) = (self.nodes.len() as BlockId, self.nodes.len() as BlockId + 32);
+        assert!(end < 1 << 31, "an allocator holds fewer than 2^31 blocks");
+        let linked = |next| Node { children: [next, EDGE].map(Cell::new), ..Node::default() };
+        self.nodes.extend((first + 1..end).chain([EDGE]).map(linked));
+        if !self.ages.is_empty() {
+            self.ages.resize(self.nodes.len(), 0);
+        }
+        self.unused = first;
+    }
+
+    /// The only block of a new segment.
+    pub fn add_whole(
+        &mut self,
+        address: u64,
+        size: u64,
+        state: State,
+        expandable: bool,
+    ) -> BlockId {
+        assert!(address.is_multiple_of(256), "the driver aligns to 256 bytes");
+        let tagged_address = address | state as u64 | if expandable { EXPANDABLE_BIT } else { 0 };
+        let id = self.add(Node { tagged_address, size, ..Node::default() });
+        self.segments_made += 1;
+        if let Some(age) = self.ages.get_mut(id as usize) {
+            *age = self.segments_made;
+        }
+        id
+    }
+
+    #[inline(always)]
+    pub fn discard(&mut self, id: BlockId) {
+        let node = &mut self.nodes[id as usize];
+        node.children[0].set(std::mem::replace(&mut self.unused, id));
+        node.tagged_address = State::Absent as u64;
+    }
+
+    /// Cuts a vacant block down to `size`, and returns the rest as a new block in the same `state`.
+    #[inline(always)]
+    pub fn split(&mut self, id: BlockId, size: u64, state: State) -> BlockId {
+        let Node { tagged_address, size: whole, above, .. } = self[id];
+        let (tagged_address, below) = (tagged_address + size, Neighbour::new(id, state));
+        let rest =
+            self.add(Node { tagged_address, size: whole - size, below, above, ..Node::default() });
+        self.nodes[above.id() as usize].below = Neighbour::new(rest, state);
+        let low = &mut self.nodes[id as usize];
+        (low.size, low.above) = (size, Neighbour::new(rest, state));
+        if let Some(&age) = self.ages.get(id as usize) {
+            self.ages[rest as usize] = age;
+        }
+        rest
+    }
+
+    /// Adds `high` to `low`, its neighbour below. [`set_state`](Self::set_state) must follow.
+    #[inline(always)]
+    pub fn merge(&mut self, low: BlockId, high: BlockId) {
+        let Node { size, above, .. } = self[high];
+        let merged = &mut self.nodes[low as usize];
+        (merged.size, merged.above) = (merged.size + size, above);
+        self.discard(high);
+    }
+}

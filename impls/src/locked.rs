@@ -1,0 +1,150 @@
+//! The fast allocator under PyTorch's contract: freed by address, with all statistics, thread-safe.
+
+use std::sync::{Mutex, MutexGuard};
+
+use allocheck_model::policy::Settings;
+use allocheck_model::{
+    Address, AllocError, Allocation, Allocator, Bytes, Counters, Device, Features, MemoryStats,
+    PoolId, PoolOp, Request, Segment, Setup, StreamId,
+};
+use rustc_hash::FxHashMap;
+
+use crate::{Fast, Full, Handle};
+
+/// An address that is not the start of a live block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("invalid device pointer: {0}")]
+pub struct InvalidPointer(pub Address);
+
+/// The fast allocator with a table from addresses to handles.
+#[derive(Debug)]
+pub struct ByAddress {
+    fast: Fast<Full>,
+    handles: FxHashMap<Address, Handle>,
+}
+
+impl ByAddress {
+    /// An empty allocator, as [`Fast::new`] makes it.
+    pub fn new(setup: &Setup) -> ByAddress {
+        ByAddress { fast: Fast::new(setup), handles: FxHashMap::default() }
+    }
+
+    /// Hands out a block.
+    #[inline]
+    pub fn allocate(
+        &mut self,
+        device: &mut dyn Device,
+        size: Bytes,
+        stream: StreamId,
+    ) -> Result<Allocation, AllocError> {
+        let allocation = self.fast.allocate(device, size, stream)?;
+        Ok(self.remember(allocation))
+    }
+
+    #[inline]
+    fn remember(&mut self, allocation: Allocation) -> Allocation {
+        if allocation.address != Address::NULL {
+            self.handles.insert(allocation.address, allocation.into());
+        }
+        Allocation { handle: 0, ..allocation }
+    }
+
+    /// Takes back the block at `address`.
+    #[inline]
+    pub fn release(
+        &mut self,
+        device: &mut dyn Device,
+        address: Address,
+    ) -> Result<(), InvalidPointer> {
+        let handle = self.handles.remove(&address);
+        self.fast.release(device, or_null(handle, address)?);
+        Ok(())
+    }
+
+    /// Notes that the block at `address` is in use on `stream` too.
+    pub fn share(&mut self, address: Address, stream: StreamId) -> Result<(), InvalidPointer> {
+        self.fast.share(or_null(self.handles.get(&address).copied(), address)?, stream);
+        Ok(())
+    }
+
+    /// The allocator underneath, for all that needs no address.
+    pub fn fast(&mut self) -> &mut Fast<Full> {
+        &mut self.fast
+    }
+}
+
+#[inline]
+fn or_null(handle: Option<Handle>, address: Address) -> Result<Handle, InvalidPointer> {
+    handle.or((address == Address::NULL).then_some(Handle::NULL)).ok_or(InvalidPointer(address))
+}
+
+/// [`ByAddress`] behind a lock, which every op takes.
+#[derive(Debug)]
+pub struct Locked(Mutex<ByAddress>);
+
+impl Locked {
+    /// An empty allocator, as [`Fast::new`] makes it.
+    pub fn new(setup: &Setup) -> Locked {
+        Locked(Mutex::new(ByAddress::new(setup)))
+    }
+
+    /// Waits for the lock.
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, ByAddress> {
+        self.0.lock().expect("no earlier op panicked with the lock held")
+    }
+}
+
+impl Allocator for Locked {
+    #[inline]
+    fn alloc(
+        &mut self,
+        device: &mut dyn Device,
+        request: Request,
+    ) -> Result<Allocation, AllocError> {
+        self.lock().allocate(device, request.size, request.stream)
+    }
+
+    #[inline]
+    fn free(&mut self, device: &mut dyn Device, allocation: Allocation, _: Request) {
+        self.lock().release(device, allocation.address).expect("only live blocks are freed");
+    }
+
+    fn features(&self) -> Features {
+        self.lock().fast.features()
+    }
+
+    fn record_stream(&mut self, _: &mut dyn Device, allocation: Allocation, stream: StreamId) {
+        self.lock().share(allocation.address, stream).expect("only live blocks are recorded");
+    }
+
+    fn empty_cache(&mut self, device: &mut dyn Device, only: Option<PoolId>) {
+        self.lock().fast.flush(device, only);
+    }
+
+    fn pool(&mut self, device: &mut dyn Device, pool: PoolId, op: PoolOp) {
+        self.lock().fast.pool(device, pool, op);
+    }
+
+    fn configure(&mut self, device: &mut dyn Device, conf: &str, settings: &Settings) {
+        self.lock().fast.configure(device, conf, settings);
+    }
+
+    fn adopt(&mut self, segment: &Segment, requests: &[Bytes]) -> Vec<Allocation> {
+        let mut inner = self.lock();
+        let live = inner.fast.adopt(segment, requests);
+        live.into_iter().map(|allocation| inner.remember(allocation)).collect()
+    }
+
+    fn counters(&self) -> Counters {
+        self.lock().fast.counters()
+    }
+
+    fn layout(&self) -> Option<Vec<Segment>> {
+        self.lock().fast.layout()
+    }
+
+    fn memory_stats(&self) -> Option<MemoryStats> {
+        self.lock().fast.memory_stats()
+    }
+}

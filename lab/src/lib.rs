@@ -1,0 +1,4 @@
+//! Other tools' files as allocheck traces.
+
+pub mod formats;
+pub mod input;

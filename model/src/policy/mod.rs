@@ -1,0 +1,163 @@
+//! Policies by name: `NAME[@VERSION][,key:value...]`.
+//!
+//! This module holds facts that the model and the fast allocator share: which rules apply, and with
+//! what settings. It decides nothing about placement.
+
+mod conf;
+mod family;
+mod settings;
+
+use std::fmt;
+use std::str::FromStr;
+
+pub use family::{Family, Rules};
+pub use settings::{Key, Reservation, Settings};
+
+/// A set of rules with its settings.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    family: Family,
+    named: Vec<(Key, String)>,
+    settings: Settings,
+}
+
+/// Why a text is not a policy.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PolicyError {
+    /// No policy has that name and version.
+    #[error("unknown policy `{name}`; {hint}")]
+    UnknownPolicy {
+        /// As typed.
+        name: String,
+        /// What was probably meant.
+        hint: String,
+    },
+    /// No policy has that setting.
+    #[error("unknown setting `{key}`; {hint}")]
+    UnknownKey {
+        /// As typed.
+        key: String,
+        /// What was probably meant.
+        hint: String,
+    },
+    /// Another policy has that setting.
+    #[error("the policy `{family}` has no setting `{key}`")]
+    ForeignKey {
+        /// The policy.
+        family: Family,
+        /// The setting.
+        key: Key,
+    },
+    /// The value is missing or out of range.
+    #[error("`{key}` must be {expected}, not `{value}`")]
+    BadValue {
+        /// The setting.
+        key: Key,
+        /// What it takes.
+        expected: String,
+        /// As typed.
+        value: String,
+    },
+    /// The punctuation is wrong.
+    #[error("settings have the form key:value,key:value, but `{0}` does not")]
+    Malformed(String),
+}
+
+impl Policy {
+    /// The family with its default settings.
+    pub fn plain(family: Family) -> Policy {
+        Policy { family, named: Vec::new(), settings: Settings::default() }
+    }
+
+    /// The family with a `PYTORCH_CUDA_ALLOC_CONF` string.
+    pub fn new(family: Family, conf: &str) -> Result<Policy, PolicyError> {
+        Policy::from_named(family, conf::items(family, conf)?, &Settings::default())
+    }
+
+    fn from_named(
+        family: Family,
+        named: Vec<(Key, String)>,
+        before: &Settings,
+    ) -> Result<Policy, PolicyError> {
+        Ok(Policy { family, settings: before.reconfigured(family, &named)?, named })
+    }
+
+    /// What applying `conf` at run time makes of this policy (R48).
+    pub fn reconfigured(&self, conf: &str) -> Result<Policy, PolicyError> {
+        Policy::from_named(self.family, conf::items(self.family, conf)?, &self.settings)
+    }
+
+    /// This policy with one more setting.
+    pub fn with(&self, key: Key, value: &str) -> Result<Policy, PolicyError> {
+        let named = self.named.iter().cloned().chain([(key, value.to_owned())]).collect();
+        Policy::from_named(self.family, named, &Settings::default())
+    }
+
+    /// This policy with one setting left at its default.
+    pub fn without(&self, key: Key) -> Result<Policy, PolicyError> {
+        let named = self.named.iter().filter(|(named, _)| *named != key).cloned().collect();
+        Policy::from_named(self.family, named, &Settings::default())
+    }
+
+    /// Whose rules these are.
+    pub fn family(&self) -> Family {
+        self.family
+    }
+
+    /// The settings, named or not.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The keys that were spelt out.
+    pub fn named(&self) -> impl Iterator<Item = Key> {
+        self.named.iter().map(|(key, _)| *key)
+    }
+
+    /// The settings as a `PYTORCH_CUDA_ALLOC_CONF` string.
+    pub fn conf(&self) -> String {
+        let items: Vec<_> = self.named.iter().map(|(key, text)| format!("{key}:{text}")).collect();
+        items.join(",")
+    }
+
+    /// Whether the two behave alike, however they are spelt.
+    pub fn is_equivalent(&self, other: &Policy) -> bool {
+        self.family == other.family && self.settings == other.settings
+    }
+}
+
+impl Default for Policy {
+    fn default() -> Policy {
+        Policy::plain(Family::Pytorch2_11)
+    }
+}
+
+impl FromStr for Policy {
+    type Err = PolicyError;
+
+    fn from_str(text: &str) -> Result<Policy, PolicyError> {
+        let (name, conf) = text.split_once(',').unwrap_or((text, ""));
+        Policy::new(name.trim().parse()?, conf)
+    }
+}
+
+impl fmt::Display for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.named.is_empty() {
+            true => write!(f, "{}", self.family),
+            false => write!(f, "{},{}", self.family, self.conf()),
+        }
+    }
+}
+
+impl serde::Serialize for Policy {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Policy {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Policy, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}

@@ -1,0 +1,102 @@
+//! PyTorch's expandable segments (R29-R33).
+
+use super::heap::Place;
+use super::{Need, Reference};
+use crate::{BlockState, Bytes, Device, Kind, Span};
+
+impl Reference {
+    /// R29, D6.
+    pub(super) fn page(&self, kind: Kind) -> Bytes {
+        match kind {
+            Kind::Large if !self.is_documented() => self.settings.large_segment,
+            _ => Bytes::mib(2),
+        }
+    }
+
+    /// R10, R30: the smallest block that fits, unless it could grow and the next one cannot as far.
+    pub(super) fn best_fit(&self, need: Need) -> Option<Place> {
+        let is_expandable = |place| self.heap.segment(place).page.is_some();
+        let mut fitting = self.heap.free_blocks(need.home, need.size);
+        if !self.settings.expandable {
+            return fitting.find(|&place| !is_expandable(place));
+        }
+        let mut best = fitting.next()?;
+        while is_expandable(best)
+            && let Some(next) = fitting.next().filter(|&next| self.reach(next) < self.reach(best))
+        {
+            best = next;
+        }
+        Some(best)
+    }
+
+    /// R30: a free block's size, with the unmapped addresses that follow it.
+    fn reach(&self, place: Place) -> Bytes {
+        let next = self.heap.above(place).next().map(|(_, block)| block);
+        let gap = next.filter(|block| block.state == BlockState::Unmapped);
+        self.heap.block(place).size + gap.map_or(Bytes::ZERO, |block| block.size)
+    }
+
+    /// R31, R32: maps pages until the free block at the start of a run holds the request.
+    pub(super) fn expand(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
+        let start = self.lowest_run(need).or_else(|| self.reserve(device, need))?;
+        let page = self.heap.segment(start).page.expect("only expandable segments have runs");
+        loop {
+            let first = self.heap.block(start);
+            let (have, gap) = match first.state {
+                BlockState::Free if first.size >= need.size => return Some(start),
+                BlockState::Free => (first.size, self.heap.above(start).next()?.1.size),
+                _ => (Bytes::ZERO, first.size),
+            };
+            let pages = Span::new(start.address + have, gap.min((need.size - have).up(page)));
+            device.map(pages, page).ok()?;
+            let mapped = self.heap.cut(start.segment, pages);
+            self.heap.vacate(mapped, BlockState::Free);
+            self.count_reserved(need.home.kind, pages.size.0 as i64, true);
+        }
+    }
+
+    /// R31: the start of the lowest run of free and unmapped blocks that is long enough.
+    fn lowest_run(&self, need: Need) -> Option<Place> {
+        let vacant = |state| matches!(state, BlockState::Free | BlockState::Unmapped);
+        self.heap.unmapped_blocks(need.home).find_map(|gap| {
+            let below = self.heap.below(gap).filter(|(_, block)| block.state == BlockState::Free);
+            let start = below.map_or(gap, |(place, _)| place);
+            let rest = self.heap.above(start).map(|(_, block)| block);
+            let rest: Bytes = rest.take_while(|block| vacant(block.state)).map(|b| b.size).sum();
+            (self.heap.block(start).size + rest >= need.size).then_some(start)
+        })
+    }
+
+    /// R29, V6.
+    fn reserve(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
+        let full = self.total + Bytes(self.total.0 / 8);
+        let chosen =
+            self.settings.reservation.map_or(full, |r| r.on(self.total).max(need.size).min(full));
+        let page = self.page(need.home.kind);
+        let size = chosen.up(page).max(page);
+        let span = Span::new(device.reserve(size).ok()?, size);
+        Some(self.heap.add(span, need.home, Some(page), BlockState::Unmapped))
+    }
+
+    /// R33: unmaps the pages that lie wholly inside a free block.
+    pub(super) fn trim(&mut self, device: &mut dyn Device, place: Place) {
+        let segment = self.heap.segment(place);
+        let (reservation, home) = (segment.span, segment.home);
+        let page = segment.page.expect("only expandable segments are trimmed");
+        let offset = place.address - reservation.address;
+        let (start, end) = (offset.up(page), (offset + self.heap.block(place).size).down(page));
+        if start >= end {
+            return;
+        }
+        let pages = Span::new(reservation.address + start, end - start);
+        if device.wait_stream(home.stream).and_then(|()| device.unmap(pages)).is_err() {
+            return;
+        }
+        let unmapped = self.heap.cut(place.segment, pages);
+        let joined = self.heap.vacate(unmapped, BlockState::Unmapped);
+        self.count_reserved(home.kind, -(pages.size.0 as i64), true);
+        if self.heap.is_whole(joined) && device.unreserve(reservation).is_ok() {
+            self.heap.remove(joined);
+        }
+    }
+}

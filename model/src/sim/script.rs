@@ -1,0 +1,60 @@
+//! A recorded driver's answers for one op.
+
+use std::collections::VecDeque;
+
+use crate::{Action, Address, Bytes, DriverCall};
+
+#[derive(Debug)]
+pub(super) struct Script {
+    grants_only: bool,
+    to_come: VecDeque<DriverCall>,
+    /// A block that opens a segment starts it, so its address tells the segment's.
+    block: Option<Address>,
+}
+
+pub(super) enum Answer {
+    Refuse,
+    /// Grant it if there is room, at this address if there is one.
+    Grant(Option<Address>),
+}
+
+impl Script {
+    pub fn new(grants_only: bool) -> Script {
+        Script { grants_only, to_come: VecDeque::new(), block: None }
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
+        self.to_come.clear();
+        self.block = None;
+    }
+
+    pub fn load(&mut self, calls: &[DriverCall], block: Option<Address>) {
+        self.to_come.clear();
+        self.to_come.extend(calls);
+        self.block = block;
+    }
+
+    /// Notes that a call was made.
+    pub fn advance(&mut self, action: Action) {
+        self.to_come.pop_front_if(|next| next.action == action);
+    }
+
+    /// Refusals are not recorded, so a grant that follows releases was refused before them.
+    pub fn answer(&self, action: Action, size: Bytes) -> Answer {
+        let is_next = |call: &DriverCall| call.action == action && call.span.size == size;
+        if self.grants_only && !self.to_come.front().is_some_and(is_next) {
+            return Answer::Refuse;
+        }
+        Answer::Grant(self.first(action).or(self.block))
+    }
+
+    /// Reservations are not recorded, but the first pages of a new one are at its base (R54).
+    pub fn reservation(&self) -> Option<Address> {
+        self.first(Action::SegmentMap).or(self.block)
+    }
+
+    fn first(&self, action: Action) -> Option<Address> {
+        self.to_come.iter().find(|call| call.action == action).map(|call| call.span.address)
+    }
+}

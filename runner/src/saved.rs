@@ -1,0 +1,46 @@
+//! The folder of saved failures.
+
+use std::hash::BuildHasher;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use allocheck_harness::Failure;
+use rustc_hash::FxBuildHasher;
+
+/// Writes a whole file or nothing, making its folder if need be.
+pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+    std::fs::create_dir_all(folder)?;
+    // Made as any other file, so that its permissions are the user's usual ones.
+    let mut file =
+        tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
+    file.write_all(contents)?;
+    file.persist(path).map(drop).map_err(|refused| refused.error)
+}
+
+/// Saves a failure in `folder`, under a name that depends only on its check and its trace.
+/// `command` gives the command that repeats the file at a path.
+pub fn save(
+    folder: &Path,
+    failure: &Failure,
+    command: impl Fn(&Path) -> String,
+) -> io::Result<PathBuf> {
+    let (check, trace) = (failure.violation.check, failure.trace.to_string());
+    let path = folder.join(format!("{check}-{:08x}.trace", FxBuildHasher.hash_one(&trace) as u32));
+    let notes = [check.rule(), &failure.violation.evidence, &command(&path)];
+    let comment: String =
+        notes.iter().flat_map(|note| note.lines()).map(|l| format!("# {l}\n")).collect();
+    write_atomically(&path, (comment + &trace).as_bytes()).map(|()| path)
+}
+
+/// The traces that lie directly in `folder`, by name. A folder that does not exist has none.
+pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    if !folder.exists() {
+        return Ok(Vec::new());
+    }
+    let mut paths =
+        folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "trace"));
+    paths.sort();
+    Ok(paths)
+}
