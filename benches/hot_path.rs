@@ -1,7 +1,6 @@
 //! The standard workloads on the fast allocator, beside the offset-allocator crate.
 
-use allocheck_model::Setup;
-use allocheck_runner::bench::{self, Workload};
+use allocheck_runner::bench::{self, SharedDevice, Workload};
 use criterion::{Criterion, SamplingMode, Throughput};
 
 fn main() {
@@ -10,11 +9,13 @@ fn main() {
         let mut group = criterion.benchmark_group(&workload.name);
         group.throughput(Throughput::Elements(workload.steps.len() as u64));
         group.sampling_mode(SamplingMode::Flat);
+        let setup = bench::setup(None);
         for (name, mut contender) in [
-            ("fast", bench::fast(&Setup::default(), &workload)),
-            ("fast-locked", bench::fast_locked(&Setup::default(), &workload)),
-            ("offset-allocator", bench::offset_allocator(&Setup::default(), &workload)),
+            ("fast", bench::fast(&setup, SharedDevice::new(&setup))),
+            ("fast-locked", bench::fast_locked(&setup, SharedDevice::new(&setup))),
+            ("offset-allocator", bench::offset_allocator(&setup, SharedDevice::new(&setup))),
         ] {
+            contender.fill(&workload);
             group.bench_function(name, |bencher| bencher.iter(|| contender.run(&workload.steps)));
         }
         group.finish();

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use allocheck_harness::{Budget, Campaign, Failure, Plan, Progress, Report, Shard};
+use allocheck_harness::{Budget, Campaign, CannotRun, Failure, Plan, Progress, Report, Shard, Subject};
 use allocheck_model::Policy;
-use allocheck_runner::{Loaded, Purpose, SubjectName, catalogue, saved};
+use allocheck_runner::{Loaded, Options, Purpose, SubjectName, catalogue, saved};
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
@@ -62,6 +62,12 @@ pub struct Effort {
     /// Fail on these findings too
     #[arg(long, value_name = "CLASS")]
     deny: Option<Deny>,
+    /// Call a thread-safe subject from this many threads at once; only safety is then judged
+    #[arg(long, value_name = "N", default_value = "1")]
+    threads: NonZero<u8>,
+    /// How long one op of a foreign subject may take before it counts as a hang
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, default_value = "5s")]
+    timeout: Duration,
     /// How long one failure may be shrunk
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, default_value = "20s")]
     shrink_time: Duration,
@@ -88,7 +94,7 @@ impl Args {
         if self.list {
             return Ok(list());
         }
-        let loaded = self.subject.value.load(Purpose::Check)?;
+        let loaded = self.effort.load(&self.subject.value)?;
         self.effort.check(&self.subject.text, &loaded, self.policy.as_ref())
     }
 }
@@ -140,6 +146,14 @@ impl Saved {
 }
 
 impl Effort {
+    pub fn load(&self, subject: &SubjectName) -> Result<Loaded, CannotRun> {
+        subject.load(Options {
+            threads: self.threads.get().into(),
+            patience: self.timeout,
+            ..Purpose::Check.into()
+        })
+    }
+
     /// Runs a campaign on a subject, and saves what it finds.
     pub fn check(
         &self,
@@ -226,6 +240,7 @@ impl Effort {
             "known": list(&known),
             "reached": Value::from_iter(reached.chain([("most_live".into(), report.reach.most_live as u64)])),
             "setting_pairs": report.reach.setting_pairs.iter().filter(|(a, b)| a != b).collect::<Vec<_>>(),
+            "cases_cut_short": report.reach.cut_short,
             "skipped": report.reach.skipped(),
         });
         Ok(Outcome { held, text, json })
@@ -233,7 +248,7 @@ impl Effort {
 
     fn campaign(&self, loaded: &Loaded, plan: &Plan, seed: u64) -> anyhow::Result<Report> {
         let usual = Campaign::default();
-        let cases = self.cases.map_or(usual.budget, |cases| Budget::Cases(cases.get()));
+        let cases = self.cases.map_or(loaded.budget, |cases| Budget::Cases(cases.get()));
         let budget = self.time.map_or(cases, Budget::Time);
         let started = Instant::now();
         let bar = output::progress_bar(match budget {
@@ -253,12 +268,14 @@ impl Effort {
             seed,
             budget,
             shard: self.shard,
-            jobs: self.jobs.map_or(usual.jobs, |jobs| jobs.get().into()),
+            jobs: self
+                .jobs
+                .map_or(usual.jobs.div_ceil(self.threads.get().into()), |jobs| jobs.get().into()),
             deny_efficiency: self.deny.is_some(),
             shrink_time: self.shrink_time,
             progress: &progress,
             interrupted: output::interruption(),
-            ..usual
+            known: &loaded.known,
         };
         Ok(campaign.run(&*loaded.subject)?)
     }
@@ -278,7 +295,12 @@ impl Effort {
             }
             let run = loaded.subject.replay(&trace)?.run;
             let denied = run.findings.into_iter().filter(|_| self.deny.is_some());
-            if let Some(violation) = run.violation.into_iter().chain(denied).next() {
+            if let Some(violation) = run
+                .violation
+                .into_iter()
+                .chain(denied)
+                .find(|v| (loaded.known)(v, &trace).is_none())
+            {
                 let (failure, command) = (
                     Failure { violation, trace, minimal: true },
                     self.replay_command(subject, &path),
@@ -291,7 +313,9 @@ impl Effort {
 
     fn replay_command(&self, subject: &str, path: &Path) -> String {
         let path = path.to_string_lossy();
-        let deny = self.deny.iter().flat_map(|_| ["--deny", "efficiency"]);
+        let threads = Some(self.threads.to_string()).filter(|threads| threads != "1");
+        let threads = threads.iter().flat_map(|threads| ["--threads", threads]);
+        let deny = self.deny.iter().flat_map(|_| ["--deny", "efficiency"]).chain(threads);
         output::command(
             ["allocheck", "replay", &path, "--subject", subject].into_iter().chain(deny),
         )
@@ -317,5 +341,8 @@ fn describe_reach(text: &mut String, plan: &Plan, Report { reach, .. }: &Report)
     }
     line("reached", reached.into_iter().map(words).collect());
     line("never", missed.iter().map(|(what, _)| words(what.to_string())).collect());
-    line("skipped", reach.skipped().iter().map(ToString::to_string).collect());
+    let too_slow =
+        format!("the rest of {} that it was too slow for", counted(reach.cut_short, "case"));
+    let too_slow = (reach.cut_short > 0).then_some(too_slow);
+    line("skipped", reach.skipped().iter().map(ToString::to_string).chain(too_slow).collect());
 }

@@ -1,5 +1,6 @@
 //! The `allocheck` binary: arguments, wiring and printing.
 
+mod bench;
 mod check;
 mod lab;
 mod options;
@@ -28,6 +29,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Check(check::Args),
+    Bench(bench::Args),
     #[command(flatten)]
     Lab(lab::Command),
     /// Print a shell's completion script
@@ -41,9 +43,13 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|first| first == allocheck_runner::WORKER_ARGUMENT) {
+        return ExitCode::from(if allocheck_runner::serve_as_worker().is_ok() { 0 } else { 2 });
+    }
     let Cli { command, json } = Cli::parse();
     let outcome = match command {
         Command::Check(args) => args.run(),
+        Command::Bench(args) => args.run(),
         Command::Lab(command) => command.run(),
         Command::Completions { shell } => Ok(completions(shell)),
     };

@@ -111,3 +111,23 @@ pub fn interruption() -> &'static AtomicBool {
     });
     &INTERRUPTED
 }
+
+/// Columns with a heading each. All but the first `labels` are aligned to the right.
+pub fn table(
+    headings: impl IntoIterator<Item = String>,
+    rows: Vec<Vec<String>>,
+    labels: usize,
+) -> String {
+    let mut table = comfy_table::Table::new();
+    table
+        .load_preset(comfy_table::presets::NOTHING)
+        .set_header(headings.into_iter().collect::<Vec<_>>())
+        .add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 1));
+        if index >= labels {
+            column.set_cell_alignment(comfy_table::CellAlignment::Right);
+        }
+    }
+    table.trim_fmt() + "\n"
+}

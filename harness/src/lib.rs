@@ -36,6 +36,7 @@ mod replay;
 mod session;
 pub mod shrink;
 mod subject;
+mod transcript;
 
 pub use allocheck_model as model;
 pub use campaign::{Budget, Campaign, Progress, Report, Shard};
@@ -45,7 +46,8 @@ pub use generate::Plan;
 pub use reach::{Reach, Reached};
 pub use replay::{Departure, Replay, Usage, replay};
 pub use session::{Live, Session};
-pub use subject::{CannotRun, Factory, InProcess, Run, Subject};
+pub use subject::{CannotRun, Factory, InProcess, Run, Subject, trace_of};
+pub use transcript::{Answer, Transcript, transcribe};
 
 use model::{Allocator, Device, Setup};
 

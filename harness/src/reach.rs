@@ -48,6 +48,8 @@ pub struct Reach {
     counts: [u64; Reached::COUNT],
     /// The most blocks that were live at once.
     pub most_live: usize,
+    /// How many cases were given up because the subject was too slow for them.
+    pub cut_short: u64,
     /// One bit for each check that the subject gave the means to make.
     made: u32,
     /// Each pair of settings that were on together; a setting is also paired with itself.
@@ -84,6 +86,7 @@ impl Reach {
     pub fn absorb(&mut self, other: &Reach) {
         self.counts.iter_mut().zip(other.counts).for_each(|(sum, count)| *sum += count);
         self.most_live = self.most_live.max(other.most_live);
+        self.cut_short += other.cut_short;
         self.made |= other.made;
         self.setting_pairs.extend(&other.setting_pairs);
     }

@@ -1,5 +1,6 @@
 //! What gets checked, wherever it runs.
 
+use allocheck_model::reference::model_of;
 use allocheck_model::{Allocator, Device, Setup, Trace};
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +40,13 @@ impl Run {
     pub fn violation_of(&self, check: Check) -> Option<&Violation> {
         self.violation.iter().chain(&self.findings).find(|violation| violation.check == check)
     }
+}
+
+/// The case that a tape spells when the model answers it, for running on subjects in other ways.
+pub fn trace_of(plan: &Plan, tape: &[u64]) -> Result<Trace, CannotRun> {
+    let mut ops = Vec::new();
+    generate::explore(&|setup, _| model_of(setup), plan, tape, &mut |_, op| ops.push(op.clone()))?;
+    Ok(Trace::new(generate::setup_of(plan, tape), ops))
 }
 
 /// Makes a fresh allocator, which may take memory from the device at once.

@@ -1,6 +1,6 @@
 //! The fast allocator under PyTorch's contract: freed by address, with all statistics, thread-safe.
 
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use allocheck_model::policy::Settings;
 use allocheck_model::{
@@ -79,13 +79,14 @@ fn or_null(handle: Option<Handle>, address: Address) -> Result<Handle, InvalidPo
 }
 
 /// [`ByAddress`] behind a lock, which every op takes.
-#[derive(Debug)]
-pub struct Locked(Mutex<ByAddress>);
+/// A clone is the same allocator.
+#[derive(Clone, Debug)]
+pub struct Locked(Arc<Mutex<ByAddress>>);
 
 impl Locked {
     /// An empty allocator, as [`Fast::new`] makes it.
     pub fn new(setup: &Setup) -> Locked {
-        Locked(Mutex::new(ByAddress::new(setup)))
+        Locked(Arc::new(Mutex::new(ByAddress::new(setup))))
     }
 
     /// Waits for the lock.
@@ -146,5 +147,9 @@ impl Allocator for Locked {
 
     fn memory_stats(&self) -> Option<MemoryStats> {
         self.lock().fast.memory_stats()
+    }
+
+    fn for_another_thread(&self) -> Option<Box<dyn Allocator + Send>> {
+        Some(Box::new(self.clone()))
     }
 }

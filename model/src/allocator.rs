@@ -84,6 +84,11 @@ pub trait Allocator {
     fn memory_stats(&self) -> Option<MemoryStats> {
         None
     }
+
+    /// Another way in to this very allocator, if it may be called from several threads at once.
+    fn for_another_thread(&self) -> Option<Box<dyn Allocator + Send>> {
+        None
+    }
 }
 
 /// What a caller asks for.

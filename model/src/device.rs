@@ -35,6 +35,10 @@ pub trait Device {
     fn stream_wait_event(&mut self, stream: StreamId, event: Event) -> Result<(), DriverError>;
     /// Blocks until all work queued on `stream` has finished.
     fn wait_stream(&mut self, stream: StreamId) -> Result<(), DriverError>;
+    /// Whether all work queued on `stream` has finished.
+    fn stream_finished(&mut self, stream: StreamId) -> Result<bool, DriverError>;
+    /// Blocks until all work on every stream has finished.
+    fn wait_all(&mut self) -> Result<(), DriverError>;
 
     /// The figures of an out-of-memory message.
     fn memory_info(&mut self) -> MemoryInfo;

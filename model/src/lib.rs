@@ -19,6 +19,7 @@ mod suggest;
 pub mod trace;
 mod units;
 pub mod word;
+mod wrapper;
 
 pub use allocator::{AllocError, Allocation, Allocator, Features, PoolOp, PoolOptions, Request};
 pub use device::{
@@ -32,3 +33,4 @@ pub use stats::{Counter, Counters, MemoryStats};
 pub use suggest::suggest;
 pub use trace::{Op, Setup, Trace};
 pub use units::{Address, AllocId, Bytes, GIB, KIB, MIB, PoolId, Span, StreamId};
+pub use wrapper::DeviceWrapper;

@@ -1,7 +1,23 @@
-//! Runs subjects by name: finds them, keeps their failures, and times them.
+//! Runs subjects by name: finds them, keeps foreign ones in workers, gates them and times them.
 
 pub mod bench;
+#[cfg(target_os = "linux")]
+mod foreign;
+pub mod gate;
+mod job;
 pub mod saved;
 mod subjects;
 
-pub use subjects::{Loaded, Purpose, SubjectName, catalogue};
+pub use job::Runner;
+pub use subjects::{Loaded, Options, Purpose, SubjectName, catalogue};
+
+/// The argument that makes the `allocheck` binary a worker.
+pub const WORKER_ARGUMENT: &str = "worker";
+
+/// Serves the process that started this one, until it goes away.
+pub fn serve_as_worker() -> std::io::Result<()> {
+    #[cfg(target_os = "linux")]
+    return foreign::serve();
+    #[cfg(not(target_os = "linux"))]
+    Err(std::io::ErrorKind::Unsupported.into())
+}

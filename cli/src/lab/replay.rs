@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use allocheck_harness::{Failure, Replay, Usage};
+use allocheck_harness::{Failure, Replay, Subject, Usage};
 use allocheck_model::{Bytes, Policy, Trace};
 use allocheck_runner::{Purpose, SubjectName};
 use serde_json::json;

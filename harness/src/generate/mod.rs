@@ -34,6 +34,8 @@ pub struct Plan {
     pub policies: Vec<Policy>,
     /// The settings that are drawn where the policy has them and does not name them.
     pub drawn: Vec<Key>,
+    /// Whether the subject can be given a limit.
+    pub limits: bool,
     /// Whether settings also change in mid-case.
     pub reconfigure: bool,
     /// Whether any driver call may be refused, and not only those for memory. Then only safety counts.
@@ -47,6 +49,7 @@ impl Default for Plan {
         Plan {
             policies: Vec::new(),
             drawn: setup::CHOICES.iter().map(|(key, _)| *key).collect(),
+            limits: true,
             reconfigure: false,
             all_faults: false,
             largest_device: Bytes(1 << 38),

@@ -95,7 +95,7 @@ pub(super) fn draw(plan: &Plan, scale: &Scale, crowded: bool, dice: [Dice; 3]) -
     // Collection needs a limit, so a case that has the one mostly gets the other.
     let limit = policy.as_ref().map(Policy::settings).filter(|settings| {
         let odds = if settings.gc_threshold.is_some() { 7 } else { 2 };
-        !crowded && settings.memory_fraction.is_none() && dice.below(8) >= 8 - odds
+        plan.limits && !crowded && settings.memory_fraction.is_none() && dice.below(8) >= 8 - odds
     });
     let limit = limit.map(|_| tight(&mut dice) + Bytes(dice.pick(&[1, 1, 0, 4096])) - Bytes(1));
     Setup {

@@ -91,6 +91,15 @@ impl Device for Echo<'_> {
         Ok(())
     }
 
+    fn stream_finished(&mut self, stream: StreamId) -> Result<bool, DriverError> {
+        Ok(self.streams.is_done(stream))
+    }
+
+    fn wait_all(&mut self) -> Result<(), DriverError> {
+        self.streams.finish_all();
+        Ok(())
+    }
+
     fn memory_info(&mut self) -> MemoryInfo {
         self.original.ledger().memory_info()
     }

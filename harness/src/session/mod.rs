@@ -11,6 +11,7 @@ mod live;
 mod picture;
 mod pools;
 mod safety;
+mod threads;
 
 use allocheck_model::sim::{SimDevice, StreamOp};
 use allocheck_model::trace::StartSegment;
@@ -230,19 +231,13 @@ impl Session {
     fn alloc_in(
         &mut self,
         id: AllocId,
-        mut request: Request,
+        request: Request,
         pool: PoolId,
     ) -> Result<bool, Box<Violation>> {
         if self.live.slot_of(id).is_some() {
             return Ok(false);
         }
-        if !self.features.streams {
-            request.stream = StreamId(0);
-        }
-        if !self.features.aligned_requests {
-            request.alignment = 0;
-        }
-        self.streams = self.streams.max(request.stream.0 + 1);
+        let request = self.adapted(request);
         let entered = pool != PoolId::DEFAULT && self.pool_op(&Op::Enter(pool))?;
         self.alloc(id, request, pool)?;
         if entered {
@@ -250,6 +245,19 @@ impl Session {
         }
         self.run.ops += 1;
         Ok(true)
+    }
+
+    /// A request without what the subject does not take.
+    #[inline]
+    fn adapted(&mut self, mut request: Request) -> Request {
+        if !self.features.streams {
+            request.stream = StreamId(0);
+        }
+        if !self.features.aligned_requests {
+            request.alignment = 0;
+        }
+        self.streams = self.streams.max(request.stream.0 + 1);
+        request
     }
 
     /// Says whether the op is one for pools and applies.
@@ -282,7 +290,9 @@ impl Session {
         Ok(())
     }
 
-    fn free(&mut self, slot: usize) -> Verdict {
+    /// Takes a block off the live ones, with work on it queued on every stream that uses it.
+    #[inline]
+    fn retire(&mut self, slot: usize) -> Live {
         let (block, merges) = self.live.remove(slot);
         self.run.reach.add(Reached::Merges, merges);
         self.run.reach.add(Reached::CrossStreamFrees, !block.other_streams.is_empty());
@@ -292,7 +302,11 @@ impl Session {
             }
             self.efficiency.freed(&block);
         }
-        let Live { allocation, model, request, .. } = block;
+        block
+    }
+
+    fn free(&mut self, slot: usize) -> Verdict {
+        let Live { allocation, model, request, .. } = self.retire(slot);
         self.call([allocation, model], |allocator, device, block| {
             allocator.free(device, block, request)
         })
@@ -453,6 +467,11 @@ impl Session {
     /// The subject's segments in address order, a reservation as its mapped runs.
     pub fn layout(&self) -> Result<Option<Vec<Segment>>, Box<Violation>> {
         Ok(guarded(|| self.subject.layout())?.map(normalized))
+    }
+
+    /// What the case has reached so far.
+    pub fn reached(&self) -> &Reach {
+        &self.run.reach
     }
 
     fn reach(&mut self) -> &mut Reach {

@@ -224,6 +224,14 @@ impl Device for SimDevice {
         self.enter(Call::Wait).map(|()| self.streams.apply(StreamOp::Done, stream))
     }
 
+    fn stream_finished(&mut self, stream: StreamId) -> Result<bool, DriverError> {
+        self.enter(Call::QueryEvent).map(|()| self.streams.is_done(stream))
+    }
+
+    fn wait_all(&mut self) -> Result<(), DriverError> {
+        self.enter(Call::Wait).map(|()| self.streams.finish_all())
+    }
+
     fn memory_info(&mut self) -> MemoryInfo {
         self.ledger.memory_info()
     }

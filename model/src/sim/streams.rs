@@ -86,6 +86,11 @@ impl Streams {
         self.settled(id, None) >= tick
     }
 
+    /// Whether all of a stream's work has finished.
+    pub fn is_done(&self, id: StreamId) -> bool {
+        self.streams.get(id.0 as usize).is_none_or(|stream| stream.finished >= stream.queued)
+    }
+
     /// The last tick of `id` that has finished, or that later work on `waiter` runs after.
     #[inline]
     pub(super) fn settled(&self, id: StreamId, waiter: Option<StreamId>) -> u64 {

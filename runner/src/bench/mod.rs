@@ -1,7 +1,125 @@
-//! Times allocators on the same ops.
+//! Times allocators on the same ops, in alternating runs.
 
-mod timed;
+mod contenders;
+mod detail;
+mod device;
+mod machine;
+mod timing;
 mod workload;
 
-pub use timed::{Contender, Timed, fast, fast_locked, offset_allocator};
+use std::time::Duration;
+
+use allocheck_harness::CannotRun;
+use allocheck_model::{Bytes, GIB, Policy, Setup};
+use serde::Serialize;
+
+#[cfg(target_os = "linux")]
+pub(crate) use contenders::contender;
+pub(crate) use contenders::through_the_trait;
+pub use contenders::{Contender, fast, fast_locked, offset_allocator};
+pub use detail::{Detail, KindTime, OpKind};
+pub use device::SharedDevice;
+pub use machine::Machine;
+pub use timing::{Sample, Timing};
 pub use workload::{Step, Workload};
+
+use crate::Loaded;
+
+/// The device that everything is timed on: roomy, and with streams that never keep anything waiting.
+pub fn setup(policy: Option<Policy>) -> Setup {
+    let mut setup = Setup { policy, ..Setup::default() };
+    (setup.device.capacity, setup.device.idle_streams) = (Bytes(1024 * GIB), true);
+    setup
+}
+
+/// How a comparison is run.
+#[derive(Clone, Debug)]
+pub struct Race {
+    /// The policy of the subjects that can be told one.
+    pub policy: Option<Policy>,
+    /// How many times each subject is timed.
+    pub rounds: usize,
+    /// The longest that a subject warms up, and is then timed, in one round. Otherwise each is one pass.
+    pub slice: Duration,
+    /// How many threads call a subject, each running the whole workload.
+    pub threads: usize,
+}
+
+/// One subject's times on one workload, in nanoseconds for an op, by round.
+#[derive(Clone, Debug, Serialize)]
+pub struct Times(pub Vec<f64>);
+
+impl Times {
+    /// The time that this share of the rounds stayed under.
+    pub fn quantile(&self, share: f64) -> f64 {
+        let mut sorted = self.0.clone();
+        sorted.sort_by(f64::total_cmp);
+        sorted[((sorted.len() - 1) as f64 * share).round() as usize]
+    }
+
+    /// The median.
+    pub fn typical(&self) -> f64 {
+        self.quantile(0.5)
+    }
+
+    /// The spread of the middle half of the rounds, as a share of the median.
+    pub fn noise(&self) -> f64 {
+        (self.quantile(0.75) - self.quantile(0.25)) / self.typical()
+    }
+
+    /// These times over another subject's, round by round.
+    pub fn over(&self, other: &Times) -> Times {
+        Times(self.0.iter().zip(&other.0).map(|(own, other)| own / other).collect())
+    }
+}
+
+impl Race {
+    fn timing(&self, workload: &Workload) -> Timing {
+        let (slice, threads) = (self.slice, self.threads);
+        Timing {
+            policy: self.policy.clone(),
+            workload: workload.clone(),
+            slice,
+            threads,
+            each_op: false,
+        }
+    }
+
+    /// Each subject's times; none for one that cannot be called from that many threads.
+    pub fn run(
+        &self,
+        subjects: &[&Loaded],
+        workload: &Workload,
+        tick: &dyn Fn(),
+    ) -> Result<Vec<Option<Times>>, CannotRun> {
+        let (timing, count) = (self.timing(workload), subjects.len());
+        let mut times = vec![Some(Times(Vec::new())); count];
+        // Each round starts with the next subject, so that none always runs on a cold or a hot core.
+        for index in
+            (0..self.rounds).flat_map(|round| (0..count).map(move |turn| (round + turn) % count))
+        {
+            if let Some(Times(rounds)) = &mut times[index] {
+                match subjects[index].subject.time(&timing)?.ns_per_op {
+                    Some(time) => rounds.push(time),
+                    None => times[index] = None,
+                }
+            }
+            tick();
+        }
+        Ok(times)
+    }
+
+    /// Each subject's ops timed one by one.
+    pub fn details(
+        &self,
+        subjects: &[&Loaded],
+        workload: &Workload,
+    ) -> Result<Vec<Detail>, CannotRun> {
+        let timing = Timing { each_op: true, threads: 1, ..self.timing(workload) };
+        let kinds = detail::kinds(&setup(self.policy.clone()), workload)?;
+        subjects
+            .iter()
+            .map(|loaded| Ok(Detail::of(&loaded.subject.time(&timing)?, &kinds)))
+            .collect()
+    }
+}

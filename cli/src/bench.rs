@@ -1,0 +1,166 @@
+//! `allocheck bench`.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use allocheck_model::Policy;
+use allocheck_runner::bench::{Detail, Machine, OpKind, Race, Times, Workload};
+use allocheck_runner::{Purpose, SubjectName};
+use anyhow::Context;
+use clap::builder::PossibleValuesParser;
+use serde_json::{Value, json};
+
+use crate::options::{Typed, read_trace};
+use crate::output::{self, Outcome, say, table};
+
+/// Time allocators on the same ops, in alternating runs
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  allocheck bench
+  allocheck bench fast fast-locked torch@2.11 --workload live-1k --threads 2
+  allocheck bench fast model --trace examples/recordings/default.edges-600.jsonl.gz")]
+pub struct Args {
+    /// What to time; ratios are to the first
+    #[arg(default_values = ["fast", "fast-locked", "offset-allocator"])]
+    subjects: Vec<Typed<SubjectName>>,
+    /// A built-in workload [default: the first three, unless there is a trace]
+    #[arg(long = "workload", value_name = "NAME", value_parser = PossibleValuesParser::new(Workload::ALL))]
+    workloads: Vec<String>,
+    /// A trace to time them on
+    #[arg(long = "trace", value_name = "TRACE")]
+    traces: Vec<PathBuf>,
+    /// The policy and settings of the subjects that can be told them
+    #[arg(long)]
+    policy: Option<Typed<Policy>>,
+    /// Also time those that can be shared on 2 to this many threads
+    #[arg(long, value_name = "N", default_value = "1")]
+    threads: NonZero<u8>,
+    /// How many times each is timed
+    #[arg(long, value_name = "N", default_value = "7")]
+    rounds: NonZero<u16>,
+    /// The longest that one round warms a subject up, and then times it
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, default_value = "1500ms")]
+    slice: Duration,
+}
+
+pub fn workload_of(path: &std::path::Path) -> anyhow::Result<Workload> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    Workload::from_trace(&name, read_trace(path)?)
+        .with_context(|| format!("{} has no request", path.display()))
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<Outcome> {
+        let standard =
+            (self.workloads.is_empty() && self.traces.is_empty()).then_some(Workload::STANDARD);
+        let named = standard.into_iter().flatten().chain(self.workloads.iter().map(String::as_str));
+        let traces = self.traces.iter().map(|path| workload_of(path));
+        let workloads = named
+            .filter_map(Workload::named)
+            .map(Ok)
+            .chain(traces)
+            .collect::<anyhow::Result<Vec<_>>>()?;
+        let loaded = self.subjects.iter().map(|subject| subject.value.load(Purpose::Check));
+        let loaded = loaded.collect::<Result<Vec<_>, _>>()?;
+        let subjects: Vec<_> = loaded.iter().collect();
+
+        let (rounds, most_threads) =
+            (usize::from(self.rounds.get()), usize::from(self.threads.get()));
+        let policy = self.policy.as_ref().map(|policy| policy.value.clone());
+        let race = Race { policy, rounds, slice: self.slice, threads: 1 };
+        let bar =
+            output::progress_bar((workloads.len() * most_threads * rounds * subjects.len()) as u64);
+        let (mut rows, mut cells) = (Vec::new(), Vec::new());
+        for workload in &workloads {
+            bar.set_message(workload.name.clone());
+            let on =
+                |threads| Race { threads, ..race.clone() }.run(&subjects, workload, &|| bar.inc(1));
+            let by_threads = (1..=most_threads).map(on).collect::<Result<Vec<_>, _>>()?;
+            let alone: Vec<&Times> = by_threads[0].iter().flatten().collect();
+            for (index, detail) in race.details(&subjects, workload)?.iter().enumerate() {
+                let times = by_threads.iter().map(|all| all[index].as_ref());
+                let row = Row {
+                    workload: &workload.name,
+                    subject: &self.subjects[index].text,
+                    first: alone[0],
+                    times: times.collect(),
+                    detail,
+                };
+                rows.push(row.json());
+                cells.push(row.cells());
+            }
+        }
+
+        let machine = Machine::this();
+        let fixed = [
+            "workload", "subject", "ns/op", "ratio", "noise", "hit", "split", "free", "merge",
+            "miss", "driver", "p50", "p99", "p99.9",
+        ];
+        let threads = (2..=most_threads).map(|count| format!("{count} threads"));
+        let mut text = table(fixed.map(String::from).into_iter().chain(threads), cells, 2);
+        say!(
+            text,
+            "\nTimes are in ns. From `hit` to `p99.9` each op is timed alone; the percentiles are of ops that call"
+        );
+        say!(text, "no driver, and `driver` is the simulated driver's part of the mean op.");
+        say!(text, "{}, {} cores, {} {}", machine.cpu, machine.cores, machine.os, machine.arch);
+        if !machine.release {
+            say!(text, "This is not a release build, so its times say little.");
+        }
+        let json = json!({"policy": self.policy.map(|policy| policy.text), "rows": rows, "machine": machine});
+        Ok(Outcome { held: true, text, json })
+    }
+}
+
+struct Row<'a> {
+    workload: &'a str,
+    subject: &'a str,
+    first: &'a Times,
+    /// On 1 thread, on 2, and so on.
+    times: Vec<Option<&'a Times>>,
+    detail: &'a Detail,
+}
+
+impl Row<'_> {
+    fn alone(&self) -> &Times {
+        self.times[0].expect("every subject runs on one thread")
+    }
+
+    fn json(&self) -> Value {
+        let shared = (1..).zip(&self.times).filter_map(|(threads, times)| {
+            times.map(|times| json!({"threads": threads, "ns_per_op": times.typical(), "noise": times.noise()}))
+        });
+        json!({
+            "workload": self.workload,
+            "subject": self.subject,
+            "ns_per_op": self.alone().typical(),
+            "noise": self.alone().noise(),
+            "ratio": self.alone().over(self.first).typical(),
+            "rounds": self.alone(),
+            "each_op": self.detail,
+            "threads": shared.collect::<Vec<_>>(),
+        })
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let (alone, detail) = (self.alone(), self.detail);
+        let whole = |ns: Option<f64>| ns.map_or("-".to_owned(), |ns| format!("{:.0}", ns.max(0.0)));
+        let kinds = [OpKind::Hit, OpKind::Split, OpKind::Free, OpKind::Merge, OpKind::Miss];
+        let refusals = if detail.refused > 0 { " (refused memory)" } else { "" };
+        let mut cells = vec![
+            self.workload.to_owned(),
+            format!("{}{refusals}", self.subject),
+            format!("{:.1}", alone.typical()),
+            format!("{:.2}x", alone.over(self.first).typical()),
+            format!("{:.0}%", 100.0 * alone.noise()),
+        ];
+        cells.extend(kinds.map(|kind| whole(detail.kinds.get(&kind).map(|time| time.ns_per_op))));
+        cells.extend(
+            [detail.driver_ns_per_op, detail.p50, detail.p99, detail.p999]
+                .map(|ns| whole(Some(ns))),
+        );
+        cells.extend(self.times[1..].iter().map(|times| whole(times.map(Times::typical))));
+        cells
+    }
+}

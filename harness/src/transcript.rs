@@ -1,0 +1,48 @@
+//! What a subject answered to each op of a trace.
+
+use allocheck_model::{Address, Bytes, Counters, DriverCall, MemoryStats, Op, Trace};
+use serde::{Deserialize, Serialize};
+
+use crate::{CannotRun, Factory, Session, Violation, replay};
+
+/// All that one op showed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Answer {
+    /// For a request: its block, with the size if that is told, or the failure's message.
+    pub block: Option<Result<(Address, Option<Bytes>), String>>,
+    /// The driver calls that a recording would show.
+    pub calls: Vec<DriverCall>,
+    /// The counters afterwards.
+    pub counters: Counters,
+}
+
+/// The answers to a trace's ops, as far as the subject got.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Transcript {
+    /// One for each op.
+    pub answers: Vec<Answer>,
+    /// The statistics at the end.
+    pub memory_stats: Option<MemoryStats>,
+    /// What broke on the way.
+    pub violation: Option<Violation>,
+}
+
+/// Runs a trace on a fresh allocator, and writes down its answers.
+pub fn transcribe(new: &Factory, trace: &Trace) -> Result<Transcript, CannotRun> {
+    let mut answers = Vec::with_capacity(trace.ops.len());
+    let mut note_last = |next: usize, session: &Session| {
+        let Some(op) = next.checked_sub(1).map(|last| &trace.ops[last]) else { return };
+        let answer = session.last_answer().filter(|_| matches!(op, Op::Alloc { .. }));
+        let calls = session.device().seen().calls.iter().filter(|call| call.action.is_recorded());
+        answers.push(Answer {
+            block: answer.map(|(_, answer)| match answer {
+                Ok(block) => Ok((block.address, block.size)),
+                Err(error) => Err(error.to_string()),
+            }),
+            calls: calls.copied().collect(),
+            counters: *session.counters(),
+        });
+    };
+    let replay = replay(new, trace, &mut note_last)?;
+    Ok(Transcript { answers, memory_stats: replay.memory_stats, violation: replay.run.violation })
+}

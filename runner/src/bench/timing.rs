@@ -1,0 +1,130 @@
+//! One timed run of one allocator, in whatever process that lives.
+
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+
+use allocheck_model::{Policy, Setup};
+use serde::{Deserialize, Serialize};
+
+use super::{Contender, SharedDevice, Workload};
+
+/// The clock is read once for this many steps.
+const CHUNK: usize = 2048;
+
+/// What to time: a fresh allocator is filled, warmed up by one pass, and timed on the next.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Timing {
+    pub(super) policy: Option<Policy>,
+    pub(crate) workload: Workload,
+    /// A pass that takes longer than this is cut off, and the next goes on from there.
+    pub(super) slice: Duration,
+    pub(super) threads: usize,
+    pub(super) each_op: bool,
+}
+
+/// What a run measured.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Sample {
+    /// The time that passed, over the ops of all threads. None if the allocator cannot be shared.
+    pub(super) ns_per_op: Option<f64>,
+    /// How many steps came between the fill and the first of `ops`.
+    pub(super) warm_up: usize,
+    pub(super) ops: Vec<OpTime>,
+}
+
+/// One op, in nanoseconds, less what reading the clock costs.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct OpTime {
+    pub total: f32,
+    /// The part that was spent in the simulated driver, if it was called.
+    pub driver: Option<f32>,
+    pub moved_memory: bool,
+    pub refused: bool,
+}
+
+impl Timing {
+    pub(crate) fn run(
+        &self,
+        make: impl FnOnce(&Setup, SharedDevice) -> Box<dyn Contender>,
+    ) -> Sample {
+        let setup = super::setup(self.policy.clone());
+        let device = SharedDevice::new(&setup);
+        let mut first = make(&setup, device.clone());
+        if self.each_op {
+            return self.time_each_op(&mut *first, &device);
+        }
+        let Some(twins) = (1..self.threads).map(|_| first.twin()).collect::<Option<Vec<_>>>()
+        else {
+            return Sample::default();
+        };
+        let barrier = Barrier::new(self.threads);
+        let measure = |mut contender: Box<dyn Contender>| {
+            contender.fill(&self.workload);
+            let warm_up = self.pass(&mut *contender, 0);
+            barrier.wait();
+            let started = Instant::now();
+            (self.pass(&mut *contender, warm_up), started, Instant::now())
+        };
+        let runs: Vec<_> = std::thread::scope(|scope| {
+            let others: Vec<_> =
+                twins.into_iter().map(|twin| scope.spawn(|| measure(twin()))).collect();
+            let own = measure(first);
+            others
+                .into_iter()
+                .map(|thread| thread.join().expect("no subject panics here"))
+                .chain([own])
+                .collect()
+        });
+        let ops: usize = runs.iter().map(|(ops, ..)| ops).sum();
+        let span = runs.iter().map(|run| run.2).max().zip(runs.iter().map(|run| run.1).min());
+        Sample {
+            ns_per_op: span.map(|(end, start)| (end - start).as_nanos() as f64 / ops as f64),
+            ..Sample::default()
+        }
+    }
+
+    /// Runs one pass from step `from` round to it again, or a slice of one. Returns the number of steps.
+    fn pass(&self, contender: &mut dyn Contender, from: usize) -> usize {
+        let (started, mut done) = (Instant::now(), 0);
+        let (before, after) = self.workload.steps.split_at(from);
+        for chunk in after.chunks(CHUNK).chain(before.chunks(CHUNK)) {
+            contender.run(chunk);
+            done += chunk.len();
+            if started.elapsed() > self.slice {
+                break;
+            }
+        }
+        done
+    }
+
+    fn time_each_op(&self, contender: &mut dyn Contender, device: &SharedDevice) -> Sample {
+        contender.fill(&self.workload);
+        let warm_up = self.pass(contender, 0);
+        let mut time = |steps| {
+            let started = Instant::now();
+            contender.run(steps);
+            started.elapsed().as_nanos() as f32
+        };
+        // The clock may tick more coarsely than it costs, so its cost is a mean, without the interrupts.
+        let mut idle: Vec<f32> = (0..10_000).map(|_| time(&[])).collect();
+        idle.sort_by(f32::total_cmp);
+        let clock = idle[..9_900].iter().sum::<f32>() / 9_900.0;
+
+        device.read_meter();
+        let (started, steps) = (Instant::now(), &self.workload.steps);
+        let in_turn = steps.chunks(1).cycle().skip(warm_up).take(steps.len()).enumerate();
+        let in_time =
+            in_turn.take_while(|(index, _)| index % CHUNK != 0 || started.elapsed() < self.slice);
+        let ops = in_time.map(|(_, step)| {
+            let (total, meter) = (time(step), device.read_meter());
+            let clocks = clock * meter.calls as f32;
+            OpTime {
+                total: total - clock - 2.0 * clocks,
+                driver: (meter.calls > 0).then_some(meter.time.as_nanos() as f32 - clocks),
+                moved_memory: meter.moved_memory,
+                refused: meter.refused,
+            }
+        });
+        Sample { ns_per_op: None, warm_up, ops: ops.collect() }
+    }
+}

@@ -1,0 +1,122 @@
+//! Foreign subjects, which run in worker processes so that a crash or a hang is a failure like any other.
+//!
+//! A worker is this binary again. It gets the subject ready once, and forks for each job, so every case
+//! has fresh global state. The fork runs the whole case, device and checks included.
+
+mod journal;
+mod known;
+mod pool;
+mod supervisor;
+mod wire;
+
+use allocheck_foreign::peers::{self, Bridge, Source};
+use allocheck_foreign::{Library, LibraryFile, LoadError, Program, exit, stand_in};
+use allocheck_harness::{Budget, CannotRun, InProcess, Plan};
+use allocheck_model::policy::Family;
+use allocheck_model::{Device, Policy, Setup};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use supervisor::serve;
+
+use crate::job::Local;
+use crate::subjects::Peer;
+use crate::{Loaded, Options, SubjectName, bench};
+
+/// What a worker is to run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+enum Foreign {
+    /// Loaded anew for each case, since its initializers may already call the driver.
+    Library(LibraryFile),
+    /// One of our bridges, which can be loaded before the fork.
+    Bridge(LibraryFile),
+    Program(String),
+}
+
+fn cannot_run(error: LoadError) -> CannotRun {
+    CannotRun(error.0)
+}
+
+impl From<&Peer> for Source {
+    fn from(peer: &Peer) -> Source {
+        match peer.clone() {
+            Peer::Installed => Source::Installed,
+            Peer::Release(version) => Source::Release(version),
+            Peer::Folder(folder) => Source::Folder(folder),
+        }
+    }
+}
+
+pub(crate) fn load(name: &SubjectName, options: Options) -> Result<Loaded, CannotRun> {
+    let fixed = Plan { drawn: Vec::new(), limits: false, ..Plan::default() };
+    let bridged = |bridge: &Bridge| {
+        let file =
+            LibraryFile::read(&bridge.path, None).and_then(|file| file.with_names_in(&bridge.peer));
+        file.map(Foreign::Bridge).map_err(cannot_run)
+    };
+    let mut known = None;
+    let (foreign, plan) = match name {
+        SubjectName::Library(path, functions) => {
+            let file = LibraryFile::read(path, functions.clone()).map_err(cannot_run)?;
+            let reconfigure = file.optional("reconfigure").is_some();
+            let configurable =
+                file.optional("configure").map(|_| Plan { reconfigure, ..Plan::default() });
+            (Foreign::Library(file), configurable.unwrap_or(fixed))
+        }
+        SubjectName::Program(command) => (Foreign::Program(command.clone()), fixed),
+        SubjectName::Torch(peer) => {
+            let bridge = peers::torch(&peer.into()).map_err(cannot_run)?;
+            let family: Option<Family> = format!("pytorch@{}", bridge.version).parse().ok();
+            known = Some(known::of_torch(&bridge.version));
+            (
+                bridged(&bridge)?,
+                Plan { reconfigure: true, ..Plan::claiming(family.map(Policy::plain)) },
+            )
+        }
+        SubjectName::Rmm(peer) => {
+            known = Some(known::of_rmm());
+            (bridged(&peers::rmm(&peer.into()).map_err(cannot_run)?)?, fixed)
+        }
+        _ => unreachable!("the other subjects run in this process"),
+    };
+    // Either number reaches the first case with a crowd of blocks.
+    let budget = Budget::Cases(if matches!(foreign, Foreign::Program(_)) { 1_600 } else { 6_000 });
+    let loaded = match options.in_process {
+        true => Loaded::new(foreign.prepare()?, plan, options),
+        false => Loaded::new(pool::Workers::start(foreign, options.patience)?, plan, options),
+    };
+    Ok(Loaded { budget, known: known.unwrap_or(loaded.known), ..loaded })
+}
+
+impl Foreign {
+    /// Does in this process what all cases share.
+    fn prepare(self) -> Result<Local, CannotRun> {
+        let (file, loaded) = match self {
+            Foreign::Program(command) => {
+                let allocators =
+                    InProcess::new(move |setup, device| Program::start(&command, setup, device));
+                return Ok(Local { allocators, contenders: None });
+            }
+            Foreign::Library(file) => {
+                stand_in::install(&file.cuda_names).map_err(cannot_run)?;
+                Library::preload_dependencies(&file);
+                (file, None)
+            }
+            Foreign::Bridge(file) => {
+                stand_in::install(&file.cuda_names).map_err(cannot_run)?;
+                let library = Library::open(&file).map_err(cannot_run)?;
+                (file, Some(library))
+            }
+        };
+        let open = move |setup: &Setup, device: &mut dyn Device| {
+            let library =
+                loaded.map_or_else(|| stand_in::lend(device, || Library::open(&file)), Ok);
+            library.unwrap_or_else(|error| exit::cannot_run(error)).configured(setup, device)
+        };
+        let open_for_timing = open.clone();
+        let contenders = move |setup: &Setup, mut device: bench::SharedDevice| {
+            stand_in::keep(Box::new(device.clone()));
+            bench::contender(open_for_timing(setup, &mut device), device)
+        };
+        Ok(Local { allocators: InProcess::new(open), contenders: Some(Box::new(contenders)) })
+    }
+}

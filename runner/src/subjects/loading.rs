@@ -1,0 +1,123 @@
+//! Gets a subject ready to run.
+
+use std::time::Duration;
+
+use allocheck_harness::{Budget, Campaign, CannotRun, InProcess, Plan, Violation};
+use allocheck_impls::{Basic, Fast, Full, Locked};
+use allocheck_model::reference::model_of;
+use allocheck_model::{Policy, Trace};
+use allocheck_planted::Planted;
+
+use super::SubjectName;
+use super::sub_allocator::OffsetAllocator;
+use crate::bench;
+use crate::job::{Host, Local, MakeContender, Runner};
+
+/// What a subject is loaded for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// To be checked or timed as it ships.
+    Check,
+    /// To report on a trace, with all the statistics that it can keep.
+    Replay,
+}
+
+/// How a subject is to be run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// What for.
+    pub purpose: Purpose,
+    /// How many threads call it at once.
+    pub threads: usize,
+    /// Whether foreign code runs in this process, where a debugger sees it. Then it gets one case only.
+    pub in_process: bool,
+    /// How long one op of a foreign subject may take.
+    pub patience: Duration,
+}
+
+impl From<Purpose> for Options {
+    fn from(purpose: Purpose) -> Options {
+        Options { purpose, threads: 1, in_process: false, patience: Duration::from_secs(5) }
+    }
+}
+
+/// Names the listed fault that a violation is, if it is one.
+pub(crate) type Known = dyn Fn(&Violation, &Trace) -> Option<&'static str> + Sync;
+
+/// A subject that is ready to run.
+pub struct Loaded {
+    /// What runs the cases.
+    pub subject: Box<Runner>,
+    /// The cases that it gets when no policy is named.
+    pub plan: Plan,
+    /// A budget that takes it seconds, not minutes.
+    pub budget: Budget,
+    /// Its listed faults.
+    pub known: Box<Known>,
+}
+
+impl Loaded {
+    pub(crate) fn new(host: impl Host + 'static, plan: Plan, options: Options) -> Loaded {
+        let subject = Box::new(Runner { host: Box::new(host), threads: options.threads });
+        Loaded { subject, plan, budget: Campaign::default().budget, known: Box::new(|_, _| None) }
+    }
+
+    /// Its plan, with the policies that the user named in place of its own.
+    pub fn plan_under(&self, policies: &[Policy]) -> Plan {
+        let policies = if policies.is_empty() { &self.plan.policies } else { policies };
+        // A setting that is named must not change in mid-case.
+        let reconfigure =
+            self.plan.reconfigure && policies.iter().all(|p| p.named().next().is_none());
+        Plan { policies: policies.to_vec(), reconfigure, ..self.plan.clone() }
+    }
+
+    /// The policy that it follows in a trace that names none.
+    pub fn usual_policy(&self) -> Option<Policy> {
+        match self.plan.policies.as_slice() {
+            [] => None,
+            [only] => Some(only.clone()),
+            _ => Some(Policy::default()),
+        }
+    }
+}
+
+impl SubjectName {
+    /// Gets the subject ready. A real peer may first have to be fetched and its bridge built.
+    pub fn load(&self, options: impl Into<Options>) -> Result<Loaded, CannotRun> {
+        let options = options.into();
+        let mut plan = Plan::every_policy();
+        let (allocators, contenders): (_, Option<Box<MakeContender>>) = match *self {
+            SubjectName::Fast if options.purpose == Purpose::Replay => {
+                (InProcess::new(|setup, _| Fast::<Full>::new(setup)), None)
+            }
+            SubjectName::Fast => {
+                (InProcess::new(|setup, _| Fast::<Basic>::new(setup)), Some(Box::new(bench::fast)))
+            }
+            SubjectName::FastLocked => {
+                (InProcess::new(|setup, _| Locked::new(setup)), Some(Box::new(bench::fast_locked)))
+            }
+            SubjectName::Model => (InProcess::boxed(|setup, _| model_of(setup)), None),
+            SubjectName::Planted(bug) => {
+                plan = Plan {
+                    drawn: Planted::SETTINGS.to_vec(),
+                    ..Plan::claiming([Policy::default()])
+                };
+                (InProcess::new(move |setup, _| Planted::new(bug, setup)), None)
+            }
+            SubjectName::OffsetAllocator => {
+                plan = Plan { drawn: Vec::new(), limits: false, ..Plan::default() };
+                (InProcess::new(OffsetAllocator::new), Some(Box::new(bench::offset_allocator)))
+            }
+            #[cfg(target_os = "linux")]
+            _ => return crate::foreign::load(self, options),
+            #[cfg(not(target_os = "linux"))]
+            _ => return Err(CannotRun("foreign allocators can only be run on Linux".into())),
+        };
+        let loaded = Loaded::new(Local { allocators, contenders }, plan, options);
+        Ok(if options.threads > 1 {
+            Loaded { budget: Budget::Cases(3_000), ..loaded }
+        } else {
+            loaded
+        })
+    }
+}

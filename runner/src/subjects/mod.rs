@@ -1,0 +1,10 @@
+//! Subjects: how they are spelt, and what each is once it is loaded.
+
+mod loading;
+mod names;
+mod sub_allocator;
+
+#[cfg(target_os = "linux")]
+pub(crate) use loading::Known;
+pub use loading::{Loaded, Options, Purpose};
+pub use names::{Peer, SubjectName, catalogue};
