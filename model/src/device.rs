@@ -39,6 +39,12 @@ pub trait Device {
     /// The figures of an out-of-memory message.
     fn memory_info(&mut self) -> MemoryInfo;
 
+    /// Where a recording put the block that is being asked for. A model may settle by it a choice
+    /// that its rules leave open.
+    fn recorded_address(&self) -> Option<Address> {
+        None
+    }
+
     /// The separate steps of [`map`](Self::map), where the device offers them.
     fn page_handles(&mut self) -> Option<&mut dyn PageHandles> {
         None

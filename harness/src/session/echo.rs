@@ -91,6 +91,10 @@ impl Device for Echo<'_> {
         Ok(())
     }
 
+    fn recorded_address(&self) -> Option<Address> {
+        self.original.recorded_address()
+    }
+
     fn memory_info(&mut self) -> MemoryInfo {
         self.original.ledger().memory_info()
     }

@@ -228,6 +228,10 @@ impl Device for SimDevice {
         self.ledger.memory_info()
     }
 
+    fn recorded_address(&self) -> Option<Address> {
+        self.script.block
+    }
+
     fn page_handles(&mut self) -> Option<&mut dyn PageHandles> {
         Some(self)
     }

@@ -9,7 +9,7 @@ pub(super) struct Script {
     grants_only: bool,
     to_come: VecDeque<DriverCall>,
     /// A block that opens a segment starts it, so its address tells the segment's.
-    block: Option<Address>,
+    pub block: Option<Address>,
 }
 
 pub(super) enum Answer {
