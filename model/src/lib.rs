@@ -10,6 +10,7 @@ pub mod contract;
 mod device;
 mod layout;
 mod oom;
+pub mod peers;
 pub mod policy;
 pub mod reference;
 pub mod sim;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::{Key, PolicyError};
+use crate::peers::{self, Peer};
 use crate::suggest;
 
 /// A policy without its settings.
@@ -17,6 +18,8 @@ pub enum Family {
     Pytorch2_11,
     /// PyTorch 2.16.
     Pytorch2_16,
+    /// Another allocator's.
+    Peer(&'static Peer),
 }
 
 /// The points on which families differ by a switch.
@@ -127,8 +130,11 @@ const DOCUMENTED: Rules = Rules {
     ..PYTORCH_2_11
 };
 
+/// None of the switches means anything to a peer.
+const PEER: Rules = Rules { name: "peer", keys: &[], ..DOCUMENTED };
+
 impl Family {
-    /// Every family.
+    /// Every family but the peers.
     pub const ALL: [Family; 4] =
         [Family::Documented, Family::Pytorch2_5, Family::Pytorch2_11, Family::Pytorch2_16];
 
@@ -139,7 +145,26 @@ impl Family {
             Family::Pytorch2_5 => &PYTORCH_2_5,
             Family::Pytorch2_11 => &PYTORCH_2_11,
             Family::Pytorch2_16 => &PYTORCH_2_16,
+            Family::Peer(_) => &PEER,
         }
+    }
+
+    /// The name, as typed.
+    pub fn name(self) -> &'static str {
+        match self {
+            Family::Peer(peer) => peer.name,
+            _ => self.rules().name,
+        }
+    }
+
+    /// Whether it is a peer, which only the model follows.
+    pub fn is_peer(self) -> bool {
+        matches!(self, Family::Peer(_))
+    }
+
+    /// Whether it is a version of PyTorch.
+    pub fn is_pytorch(self) -> bool {
+        !self.is_peer() && self != Family::Documented
     }
 }
 
@@ -150,17 +175,18 @@ impl FromStr for Family {
     fn from_str(text: &str) -> Result<Family, PolicyError> {
         let typed = text.to_ascii_lowercase();
         let names = |family: &Family| {
-            let rest = typed.strip_prefix(family.rules().name);
+            let rest = typed.strip_prefix(family.name());
             rest.is_some_and(|rest| rest.is_empty() || typed.contains('@') && rest.starts_with('.'))
         };
-        match Family::ALL.into_iter().find(names) {
+        let all = || Family::ALL.into_iter().chain(peers::all().into_iter().map(Family::Peer));
+        match all().find(names) {
             Some(family) => Ok(family),
             None if typed == "pytorch" => Ok(Family::Pytorch2_11),
             None => {
                 let known = Family::ALL.map(|family| family.rules().name);
                 let hint = match typed.starts_with("pytorch@") {
                     true => format!("the modelled versions are {}", known[1..].join(", ")),
-                    false => suggest(text, known.into_iter().chain(["pytorch"])),
+                    false => suggest(text, all().map(Family::name).chain(["pytorch"])),
                 };
                 Err(PolicyError::UnknownPolicy { name: text.to_owned(), hint })
             }
@@ -170,6 +196,6 @@ impl FromStr for Family {
 
 impl fmt::Display for Family {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(self.rules().name)
+        f.pad(self.name())
     }
 }

@@ -5,12 +5,14 @@
 
 mod conf;
 mod family;
+mod options;
 mod settings;
 
 use std::fmt;
 use std::str::FromStr;
 
 pub use family::{Family, Rules};
+pub use options::{Options, Value};
 pub use settings::{Key, Reservation, Settings};
 
 /// A set of rules with its settings.
@@ -19,6 +21,7 @@ pub struct Policy {
     family: Family,
     named: Vec<(Key, String)>,
     settings: Settings,
+    options: Options,
 }
 
 /// Why a text is not a policy.
@@ -58,6 +61,16 @@ pub enum PolicyError {
         /// As typed.
         value: String,
     },
+    /// The same, for a peer's setting.
+    #[error("`{key}` must be {expected}, not `{value}`")]
+    BadOption {
+        /// The setting.
+        key: &'static str,
+        /// What it takes.
+        expected: &'static str,
+        /// As typed.
+        value: String,
+    },
     /// The punctuation is wrong.
     #[error("settings have the form key:value,key:value, but `{0}` does not")]
     Malformed(String),
@@ -66,37 +79,40 @@ pub enum PolicyError {
 impl Policy {
     /// The family with its default settings.
     pub fn plain(family: Family) -> Policy {
-        Policy { family, named: Vec::new(), settings: Settings::default() }
+        let values = if let Family::Peer(peer) = family { peer.defaults } else { &[] };
+        let options = Options { values: values.to_vec(), conf: String::new() };
+        Policy { family, named: Vec::new(), settings: Settings::default(), options }
     }
 
-    /// The family with a `PYTORCH_CUDA_ALLOC_CONF` string.
+    /// The family with a `PYTORCH_CUDA_ALLOC_CONF` string, or a peer with its own settings.
     pub fn new(family: Family, conf: &str) -> Result<Policy, PolicyError> {
-        Policy::from_named(family, conf::items(family, conf)?, &Settings::default())
+        let plain = Policy::plain(family);
+        match family {
+            Family::Peer(peer) => Ok(Policy { options: Options::new(peer, conf)?, ..plain }),
+            _ => plain.reconfigured(conf),
+        }
     }
 
-    fn from_named(
-        family: Family,
-        named: Vec<(Key, String)>,
-        before: &Settings,
-    ) -> Result<Policy, PolicyError> {
-        Ok(Policy { family, settings: before.reconfigured(family, &named)?, named })
+    fn naming(&self, named: Vec<(Key, String)>, before: &Settings) -> Result<Policy, PolicyError> {
+        let (family, options) = (self.family, self.options.clone());
+        Ok(Policy { family, settings: before.reconfigured(family, &named)?, named, options })
     }
 
     /// What applying `conf` at run time makes of this policy (R48).
     pub fn reconfigured(&self, conf: &str) -> Result<Policy, PolicyError> {
-        Policy::from_named(self.family, conf::items(self.family, conf)?, &self.settings)
+        self.naming(conf::items(self.family, conf)?, &self.settings)
     }
 
     /// This policy with one more setting.
     pub fn with(&self, key: Key, value: &str) -> Result<Policy, PolicyError> {
         let named = self.named.iter().cloned().chain([(key, value.to_owned())]).collect();
-        Policy::from_named(self.family, named, &Settings::default())
+        self.naming(named, &Settings::default())
     }
 
     /// This policy with one setting left at its default.
     pub fn without(&self, key: Key) -> Result<Policy, PolicyError> {
         let named = self.named.iter().filter(|(named, _)| *named != key).cloned().collect();
-        Policy::from_named(self.family, named, &Settings::default())
+        self.naming(named, &Settings::default())
     }
 
     /// Whose rules these are.
@@ -109,6 +125,11 @@ impl Policy {
         &self.settings
     }
 
+    /// A peer's own settings.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
     /// The keys that were spelt out.
     pub fn named(&self) -> impl Iterator<Item = Key> {
         self.named.iter().map(|(key, _)| *key)
@@ -116,13 +137,16 @@ impl Policy {
 
     /// The settings as a `PYTORCH_CUDA_ALLOC_CONF` string.
     pub fn conf(&self) -> String {
+        if self.family.is_peer() {
+            return self.options.conf.clone();
+        }
         let items: Vec<_> = self.named.iter().map(|(key, text)| format!("{key}:{text}")).collect();
         items.join(",")
     }
 
     /// Whether the two behave alike, however they are spelt.
     pub fn is_equivalent(&self, other: &Policy) -> bool {
-        self.family == other.family && self.settings == other.settings
+        self.family == other.family && self.settings == other.settings && self.options == other.options
     }
 }
 
@@ -143,9 +167,9 @@ impl FromStr for Policy {
 
 impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.named.is_empty() {
-            true => write!(f, "{}", self.family),
-            false => write!(f, "{},{}", self.family, self.conf()),
+        match self.conf().as_str() {
+            "" => write!(f, "{}", self.family),
+            conf => write!(f, "{},{conf}", self.family),
         }
     }
 }

@@ -38,7 +38,10 @@ pub struct Reference {
 
 /// The model of the setup's policy.
 pub fn model_of(setup: &Setup) -> Box<dyn Allocator> {
-    Box::new(Reference::new(setup))
+    match setup.policy.as_ref().map(|policy| (policy.family(), policy.options())) {
+        Some((Family::Peer(peer), options)) => (peer.new)(options, setup),
+        _ => Box::new(Reference::new(setup)),
+    }
 }
 
 /// A request once it is rounded and routed.

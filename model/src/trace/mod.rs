@@ -4,14 +4,17 @@
 //! block that was never allocated, is skipped.
 
 mod expect;
+mod late;
 mod parse;
 mod print;
+mod what_if;
 mod words;
 
 use serde::{Deserialize, Serialize};
 
 pub use expect::{Expect, Expectation};
 pub use parse::{Parser, TraceError};
+pub use what_if::PACKED_PAGE;
 
 use crate::policy::Policy;
 use crate::sim::{DeviceSpec, Holder, Refusal, StreamOp};
@@ -173,49 +176,14 @@ pub struct Trace {
     pub names: Vec<Box<str>>,
     /// What had to be guessed when it was recorded. With any, a mismatch is not a failure.
     pub inferred: Vec<String>,
+    /// Whether the recording states neither its capacity nor its limit.
+    pub room_is_assumed: bool,
 }
 
 impl Trace {
     /// A trace with no expectations.
     pub fn new(setup: Setup, ops: Vec<Op>) -> Trace {
         Trace { setup, ops, ..Trace::default() }
-    }
-
-    /// Overrides parts of the setup, and says whether that makes this a what-if, whose recorded
-    /// answers no longer apply. A value that the trace lacks, or has already, does not.
-    pub fn change_setup(
-        &mut self,
-        policy: Option<Policy>,
-        capacity: Option<Bytes>,
-        limit: Option<Bytes>,
-    ) -> bool {
-        let Setup { policy: own_policy, limit: own_limit, device, .. } = &mut self.setup;
-        let other_policy =
-            policy.as_ref().zip(own_policy.as_ref()).is_some_and(|(a, b)| !a.is_equivalent(b));
-        // A snapshot stores neither its limit nor its card, so these may only fill it in.
-        let other_room = !device.recorded_grants_only
-            && (capacity.is_some_and(|size| size != device.capacity)
-                || limit.is_some_and(|size| Some(size) != *own_limit));
-        *own_policy = policy.or(own_policy.take());
-        *own_limit = limit.or(*own_limit);
-        device.capacity = capacity.unwrap_or(device.capacity);
-        if other_policy || other_room {
-            self.forget_answers();
-        }
-        other_policy || other_room
-    }
-
-    /// The same requests with nothing recorded about their answers, to be run under other rules.
-    /// The blocks of a warm start become the first ops.
-    pub fn forget_answers(&mut self) {
-        let start = std::mem::take(&mut self.setup.start);
-        let first: Vec<Op> = start.iter().flat_map(StartSegment::requests).collect();
-        if !self.lines.is_empty() {
-            self.lines.splice(..0, first.iter().map(|_| 0));
-        }
-        self.ops.splice(..0, first);
-        self.expectations.clear();
-        self.setup.device.recorded_grants_only = false;
     }
 
     /// Appends an op that was read from `line`.

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use strum::VariantNames;
 
 use super::words::{Fault, Words};
-use super::{Expect, FORMAT_VERSION, Op, StartSegment, Trace};
+use super::{Expect, FORMAT_VERSION, Op, PACKED_PAGE, StartSegment, Trace};
 use crate::sim::{DeviceSpec, Holder, Refusal};
 use crate::{
     AllocId, Block, BlockState, Bytes, Counter, DriverCall, Home, KIB, MemoryStats, PoolId,
@@ -38,7 +38,7 @@ impl TraceError {
     }
 }
 
-const HEADERS: [&str; 15] = [
+const HEADERS: [&str; 16] = [
     "format",
     "policy",
     "capacity",
@@ -51,6 +51,7 @@ const HEADERS: [&str; 15] = [
     "mps",
     "streams",
     "grants",
+    "room",
     "inferred",
     "segment",
     "unmapped",
@@ -244,11 +245,12 @@ impl Parser {
             "context" => setup.device.context = device_size(words)?,
             "limit" => setup.limit = Some(words.size()?),
             "page" => match words.size()? {
-                page if [64 * KIB, 2048 * KIB].contains(&page.0) => setup.device.page = page,
-                page => return Err(format!("a page is 64KiB or 2MiB, not {page}")),
+                page if [PACKED_PAGE.0, 64 * KIB, 2048 * KIB].contains(&page.0) => setup.device.page = page,
+                page => return Err(format!("a page is 512, 64KiB or 2MiB, not {page}")),
             },
             "addresses" => setup.device.addresses = words.choice("an order of addresses")?,
             "gpu" => setup.device.gpu = words.number("gpu", "a card's index")?,
+            "room" => self.trace.room_is_assumed = words.require("assumed").map(|()| true)?,
             "mps" => setup.device.mps = true,
             "streams" => setup.device.idle_streams = words.require("idle").map(|()| true)?,
             _ => setup.device.recorded_grants_only = words.require("recorded").map(|()| true)?,

@@ -83,6 +83,7 @@ impl Trace {
             device.mps.then(|| "mps".to_owned()),
             device.idle_streams.then(|| "streams idle".to_owned()),
             device.recorded_grants_only.then(|| "grants recorded".to_owned()),
+            self.room_is_assumed.then(|| "room assumed".to_owned()),
         ];
         let mut lines: Vec<String> = settings.into_iter().flatten().collect();
         lines.extend(self.inferred.iter().map(|what| format!("inferred {}", quoted(what))));
