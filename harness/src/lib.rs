@@ -43,7 +43,7 @@ pub use check::{Check, Class, Violation};
 pub use failure::Failure;
 pub use generate::Plan;
 pub use reach::{Reach, Reached};
-pub use replay::{Departure, Replay, Usage, replay};
+pub use replay::{Course, Departure, Replay, Unchecked, Usage, replay};
 pub use session::{Live, Session};
 pub use subject::{CannotRun, Factory, InProcess, Run, Subject};
 

@@ -1,11 +1,20 @@
 //! Runs a trace with every check, and compares what happens with what it expects.
 
-use allocheck_model::sim::CardUse;
+mod course;
+mod unchecked;
+
+use std::collections::BTreeMap;
+
+use allocheck_model::sim::{CardUse, SimDevice};
 use allocheck_model::trace::{Expect, Expectation};
 use allocheck_model::{
-    AllocError, BlockState, Bytes, Counter, MemoryStats, Oom, Op, Segment, Trace,
+    Address, AllocError, AllocId, BlockState, Bytes, Counter, Counters, Home, MemoryStats, Oom, Op,
+    Segment, Span, Trace,
 };
 use serde::{Deserialize, Serialize};
+
+pub use course::Course;
+pub use unchecked::Unchecked;
 
 use crate::guard::guarded;
 use crate::{CannotRun, Factory, Run, Session};
@@ -22,6 +31,25 @@ pub struct Usage {
     pub allocated: Bytes,
     /// What the driver has given.
     pub reserved: Bytes,
+}
+
+impl Usage {
+    /// What the counters say, and for one that is not kept, what is `seen` of the live blocks.
+    #[inline]
+    fn told(counters: &Counters, seen: (Bytes, Bytes), device: &SimDevice) -> Usage {
+        Usage {
+            requested: counters.get(Counter::Requested).map_or(seen.0, Bytes),
+            allocated: counters.get(Counter::Allocated).map_or(seen.1, Bytes),
+            reserved: device.held(),
+        }
+    }
+
+    #[inline]
+    fn raise_to(&mut self, now: Usage) {
+        self.requested = self.requested.max(now.requested);
+        self.allocated = self.allocated.max(now.allocated);
+        self.reserved = self.reserved.max(now.reserved);
+    }
 }
 
 /// An expectation that did not hold.
@@ -68,10 +96,17 @@ pub struct Replay {
     pub skipped_count: u64,
     /// Whether the subject could not take the starting layout, and was asked for its blocks instead.
     pub start_was_rebuilt: bool,
+    /// What happened along the way.
+    pub course: Course,
+    /// The segments after the last op. Of a subject that shows none, those that hold its live blocks.
+    pub layout: Option<Vec<Segment>>,
+    /// The blocks that are then live, in no order.
+    pub live: Vec<(Address, AllocId)>,
 }
 
 /// Runs a trace on a fresh allocator. `before_op` sees the session and the index of each op before it
-/// runs, and then the session after the last op, with the number of ops.
+/// runs, and then the session after the last op, with the number of ops. A subject without
+/// `record_stream` gets the ops in [`Trace::completion_order`].
 pub fn replay(
     new: &Factory,
     trace: &Trace,
@@ -79,15 +114,20 @@ pub fn replay(
 ) -> Result<Replay, CannotRun> {
     let mut session = Session::start(new, &trace.setup, trace.ops.len())?;
     let start_was_rebuilt = !trace.setup.start.is_empty() && !session.features().adopt;
-    let mut replay = Replay { start_was_rebuilt, ..Replay::default() };
-    let mut checked = 0;
+    let course = Course::of_length(trace.ops.len());
+    let mut replay = Replay { start_was_rebuilt, course, ..Replay::default() };
+    let order = (!session.features().record_stream).then(|| trace.completion_order()).flatten();
+    let index_at = |step: usize| order.as_ref().map_or(Some(step), |all| all.get(step).copied());
+    let (mut checked, mut moment) = (0, 0);
     let mut several_streams = false;
     let mut used_stream = None;
-    // Step 0 only looks at the start, and step n runs op n - 1 first.
-    for step in 0..=trace.ops.len() {
-        let due = trace.expectations[checked..].iter().take_while(|e| e.after <= step).count();
+    // Step 0 only looks at the start, and each later one runs an op first.
+    for step in 0..=order.as_ref().map_or(trace.ops.len(), Vec::len) {
+        let index = step.checked_sub(1).and_then(index_at);
+        moment = index.map_or(0, |index| moment.max(index + 1));
+        let due = trace.expectations[checked..].iter().take_while(|e| e.after <= moment).count();
         let due = &trace.expectations[checked..checked + due];
-        if let Some(index) = step.checked_sub(1) {
+        if let Some(index) = index {
             let op = &trace.ops[index];
             before_op(index, &session);
             script(&mut session, due);
@@ -95,13 +135,18 @@ pub fn replay(
                 several_streams |= used_stream.get_or_insert(stream) != &stream;
             }
             let applied = session.apply_scripted(op);
-            replay.note(&session, index, op, applied);
+            replay.note(
+                &session,
+                index,
+                op,
+                applied || order.is_some() && matches!(op, Op::Use(..)),
+            );
         }
         if session.has_stopped() {
             break;
         }
-        replay.last = usage(&session);
-        replay.raise_peak(replay.last);
+        let usage = Usage::told(session.counters(), session.live_bytes(), session.device());
+        replay.note_usage(moment, usage);
         for (index, Expectation { what, .. }) in (checked..).zip(due) {
             let is_open = matches!(what, Expect::Stat(key, _) if several_streams && MemoryStats::depends_on_stream_order(key));
             replay.compare(index, what, if is_open { None } else { observe(&session, what) });
@@ -110,19 +155,34 @@ pub fn replay(
     }
     if !session.has_stopped() {
         before_op(trace.ops.len(), &session);
-        replay.memory_stats = guarded(|| session.subject().memory_stats()).ok().flatten();
-    }
-    if let Some(MemoryStats { reserved_bytes, .. }) = replay.memory_stats {
-        // One op may map pages and then flush them.
-        replay.raise_peak(Usage {
-            reserved: Bytes(reserved_bytes.all.peak as u64),
-            ..Usage::default()
-        });
+        replay.note_stats(guarded(|| session.subject().memory_stats()).ok().flatten());
+        replay.course.retries = session.counters().get(Counter::Retries);
+        replay.layout = session.layout().ok().flatten().or_else(|| layout_from_outside(&session));
+        let live = (0..session.live_count()).map(|index| session.live_block(index));
+        replay.live = live.map(|block| (block.span.address, block.id)).collect();
     }
     let ledger = session.device().ledger();
     replay.cards = ledger.cards().into_iter().map(|gpu| (gpu, ledger.card(gpu))).collect();
     replay.run = session.finish();
+    for violation in replay.run.violation.iter_mut().chain(&mut replay.run.findings) {
+        violation.step = index_at(violation.step).unwrap_or(trace.ops.len());
+    }
     Ok(replay)
+}
+
+/// The driver's ranges that hold live blocks, unless they are more than memory, as reservations are.
+fn layout_from_outside(session: &Session) -> Option<Vec<Segment>> {
+    let mut regions: BTreeMap<Span, Vec<Span>> = BTreeMap::new();
+    let live = (0..session.live_count()).map(|index| session.live_block(index));
+    for block in live.filter(|block| block.span.size > Bytes::ZERO) {
+        regions.entry(block.region).or_default().push(block.span);
+    }
+    let total: Bytes = regions.keys().map(|region| region.size).sum();
+    let segment = |(span, live): (Span, Vec<Span>)| {
+        let bare = Segment { span, home: Home::default(), expandable: false, blocks: Vec::new() };
+        bare.around(live.into_iter().map(|span| (span, BlockState::Live)))
+    };
+    (total <= session.device().held()).then(|| regions.into_iter().map(segment).collect())
 }
 
 /// Begins an op on the device, which is to give the answers that were recorded for it.
@@ -140,17 +200,6 @@ fn script(session: &mut Session, due: &[Expectation]) {
     session.device_mut().follow(calls, block);
 }
 
-#[inline]
-fn usage(session: &Session) -> Usage {
-    let (requested, allocated) = session.live_bytes();
-    let told = |counter, seen| session.counters().get(counter).map_or(seen, Bytes);
-    Usage {
-        requested: told(Counter::Requested, requested),
-        allocated: told(Counter::Allocated, allocated),
-        reserved: session.device().held(),
-    }
-}
-
 impl Replay {
     #[inline]
     fn note(&mut self, session: &Session, index: usize, op: &Op, applied: bool) {
@@ -158,16 +207,29 @@ impl Replay {
             self.skipped_count += 1;
             self.skipped.extend((self.skipped.len() < MOST_LISTED).then_some(index));
         } else if let (Op::Alloc { .. }, Some((_, Err(error)))) = (op, session.last_answer()) {
-            self.ooms += 1;
-            self.last_oom = Some(error.to_string());
+            self.note_oom(index + 1, error);
         }
+        self.course.note_calls(&session.device().seen().calls);
+    }
+
+    fn note_oom(&mut self, moment: usize, error: &AllocError) {
+        self.ooms += 1;
+        self.last_oom = Some(error.to_string());
+        self.course.note_oom(moment);
     }
 
     #[inline]
-    fn raise_peak(&mut self, now: Usage) {
-        self.peak.requested = self.peak.requested.max(now.requested);
-        self.peak.allocated = self.peak.allocated.max(now.allocated);
-        self.peak.reserved = self.peak.reserved.max(now.reserved);
+    fn note_usage(&mut self, moment: usize, now: Usage) {
+        self.last = now;
+        self.peak.raise_to(now);
+        self.course.note_usage(moment, now);
+    }
+
+    /// One op may map pages and then flush them, which only the statistics show.
+    fn note_stats(&mut self, stats: Option<MemoryStats>) {
+        let peak = stats.as_ref().map_or(0, |stats| stats.reserved_bytes.all.peak as u64);
+        self.peak.reserved = self.peak.reserved.max(Bytes(peak));
+        self.memory_stats = stats;
     }
 
     fn compare(&mut self, index: usize, expected: &Expect, got: Option<Expect>) {

@@ -98,6 +98,22 @@ impl Segment {
         self
     }
 
+    /// This segment with these blocks, which lie in it and apart. What they leave is free.
+    #[must_use]
+    pub fn around(mut self, taken: impl IntoIterator<Item = (Span, BlockState)>) -> Segment {
+        let mut taken: Vec<_> = taken.into_iter().collect();
+        taken.sort_unstable_by_key(|(span, _)| *span);
+        taken.push((Span::new(self.span.end(), Bytes::ZERO), BlockState::Free));
+        let mut reached = self.span.address;
+        self.blocks.clear();
+        for (span, state) in taken {
+            let gap = Block { span: Span::between(reached, span.address), state: BlockState::Free };
+            self.blocks.extend([gap, Block { span, state }].iter().filter(|b| b.span.size.0 > 0));
+            reached = span.end();
+        }
+        self
+    }
+
     /// The total size of the blocks in `state`.
     pub fn bytes(&self, state: BlockState) -> Bytes {
         self.blocks.iter().filter(|block| block.state == state).map(|block| block.span.size).sum()

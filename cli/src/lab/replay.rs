@@ -3,11 +3,14 @@
 use std::path::PathBuf;
 
 use allocheck_harness::{Failure, Replay, Usage};
+use allocheck_lab::compare::{ENDS_IN_OOM, ends_in_oom};
+use allocheck_lab::job::Job;
 use allocheck_model::{Bytes, Policy, Trace};
 use allocheck_runner::{Purpose, SubjectName};
 use serde_json::json;
 
-use crate::options::{self, Deny, Typed, read_trace};
+use super::files;
+use crate::options::{self, Deny, Typed};
 use crate::output::{Outcome, bad, count, counted, field, good, notable, say};
 
 /// Run a trace or a recording with every check, and compare it with what it expects
@@ -19,9 +22,9 @@ use crate::output::{Outcome, bad, count, counted, field, good, notable, say};
 pub struct Args {
     /// The trace, in any supported format, compressed or not; - for standard input
     trace: PathBuf,
-    /// What to run it on
-    #[arg(long, default_value = "fast")]
-    subject: Typed<SubjectName>,
+    /// What to run it on [default: fast, or model under a peer's policy]
+    #[arg(long)]
+    subject: Option<Typed<SubjectName>>,
     /// What if it had run under this policy?
     #[arg(long)]
     policy: Option<Typed<Policy>>,
@@ -31,6 +34,9 @@ pub struct Args {
     /// What if the process could reserve this much?
     #[arg(long, value_name = "SIZE")]
     limit: Option<Bytes>,
+    /// The device, where the file has several [default: the busiest]
+    #[arg(long, value_name = "N")]
+    gpu: Option<u32>,
     /// Fail on these findings too
     #[arg(long, value_name = "CLASS")]
     deny: Option<Deny>,
@@ -44,10 +50,15 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<Outcome> {
-        let mut trace = read_trace(&self.trace)?;
-        let loaded = self.subject.value.load(Purpose::Replay)?;
+        let Job { mut trace, mut notes, .. } = files::read_job(&self.trace, self.gpu)?;
         let policy = self.policy.as_ref().map(|policy| policy.value.clone());
+        let died = ends_in_oom(&trace);
         let what_if = trace.change_setup(policy, self.capacity, self.limit);
+        if died && what_if {
+            notes.push(ENDS_IN_OOM.to_owned());
+        }
+        let subject = self.subject_for(&trace)?;
+        let loaded = subject.value.load(Purpose::Replay)?;
         trace.setup.policy = trace.setup.policy.take().or(loaded.usual_policy());
         let replay = loaded.subject.replay(&trace)?;
 
@@ -69,7 +80,7 @@ impl Args {
         let described = |v: &allocheck_harness::Violation| json!({"check": v.check, "class": v.check.class(), "line": line_of(v.step), "evidence": v.evidence});
         let json = json!({
             "verdict": verdict,
-            "subject": self.subject.text,
+            "subject": subject.text,
             "policy": policy,
             "what_if": what_if,
             "ops": trace.ops.len(),
@@ -83,6 +94,7 @@ impl Args {
             "failures": violation.iter().copied().map(described).collect::<Vec<_>>(),
             "findings": replay.run.findings.iter().map(described).collect::<Vec<_>>(),
             "inferred": trace.inferred,
+            "notes": notes,
             "unchecked_expectations": replay.unchecked_count,
             "skipped_ops": replay.skipped_count,
             "skipped": replay.run.reach.skipped(),
@@ -105,7 +117,7 @@ impl Args {
             [good, notable, bad][usize::from(verdict != "pass") + usize::from(verdict == "fail")];
         let under = policy.map_or(String::new(), |policy| format!(" under {policy}"));
         let ops = counted(trace.ops.len() as u64, "op");
-        say!(text, "{} {ops} on {}{under}", style(&format!("{verdict:<9}")), self.subject.text);
+        say!(text, "{} {ops} on {}{under}", style(&format!("{verdict:<9}")), subject.text);
         if what_if {
             say!(
                 text,
@@ -116,9 +128,23 @@ impl Args {
                 )
             );
         }
+        notes.iter().for_each(|note| say!(text, "{}", field("note", note)));
         describe_figures(&mut text, &trace, &replay);
         self.describe_end(&mut text, &trace, &replay);
         Ok(Outcome { held: verdict != "fail", text, json })
+    }
+
+    fn subject_for(&self, trace: &Trace) -> anyhow::Result<Typed<SubjectName>> {
+        let peer = trace.setup.policy.as_ref().filter(|policy| policy.family().is_peer());
+        let usual = if peer.is_some() { "model" } else { "fast" };
+        let subject = self.subject.clone().map_or_else(|| usual.parse(), Ok)?;
+        match (peer, &subject.value) {
+            (Some(peer), SubjectName::Fast | SubjectName::FastLocked) => anyhow::bail!(
+                "`{}` does not follow the policy `{peer}`: name another --policy, or use --subject model",
+                subject.text
+            ),
+            _ => Ok(subject),
+        }
     }
 
     fn describe_departures(&self, text: &mut String, trace: &Trace, replay: &Replay) {

@@ -9,7 +9,7 @@ mod echo;
 mod efficiency;
 mod live;
 mod picture;
-mod pools;
+pub(crate) mod pools;
 mod safety;
 
 use allocheck_model::sim::{SimDevice, StreamOp};
@@ -467,7 +467,7 @@ impl Session {
     }
 }
 
-fn normalized(mut layout: Vec<Segment>) -> Vec<Segment> {
+pub(crate) fn normalized(mut layout: Vec<Segment>) -> Vec<Segment> {
     let reservations: Vec<_> = layout.extract_if(.., |segment| segment.expandable).collect();
     layout.extend(reservations.iter().flat_map(Segment::mapped_runs));
     layout.sort_unstable_by_key(|segment| segment.span.address);

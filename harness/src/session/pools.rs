@@ -7,7 +7,7 @@ use allocheck_model::{Op, Policy, PoolId, PoolOp, PoolOptions, StreamId};
 use super::Session;
 
 #[derive(Debug)]
-pub(super) struct Pools {
+pub(crate) struct Pools {
     /// Whether the policy lets one pool be swept, and the cache be emptied during a routing.
     flexible: bool,
     pools: BTreeMap<PoolId, Pool>,

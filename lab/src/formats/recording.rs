@@ -5,7 +5,7 @@ use std::io::BufRead;
 
 use allocheck_model::policy::Family;
 use allocheck_model::sim::{DeviceSpec, StreamOp};
-use allocheck_model::trace::{Expect, TraceError};
+use allocheck_model::trace::{Expect, PACKED_PAGE, TraceError};
 use allocheck_model::{
     Action, Address, AllocId, BlockState, Bytes, Counter, DriverCall, Home, Kind, MemoryStats, Op,
     Policy, PoolId, Request, Segment, Span, StreamId, Trace,
@@ -17,11 +17,14 @@ use super::ReadError;
 use crate::input;
 
 /// The real driver refuses this much short of the free bytes that it reports (R16).
-const DRIVER_MARGIN: Bytes = Bytes::mib(2);
+pub(crate) const DRIVER_MARGIN: Bytes = Bytes::mib(2);
 
 #[derive(Deserialize)]
 struct Header {
     torch: Option<String>,
+    cupy: Option<String>,
+    jax: Option<String>,
+    preallocate: Option<bool>,
     conf: Option<String>,
     limit_bytes: Option<Bytes>,
     device_total_bytes: Option<Bytes>,
@@ -106,7 +109,7 @@ pub(super) fn read(text: &mut dyn BufRead) -> Result<Trace, ReadError> {
     let mut reader = Reader::default();
     input::for_each_line(text, |line, content| {
         let read = match content.trim() {
-            "" => Ok(()),
+            content if content.is_empty() || content.starts_with('#') => Ok(()),
             content if reader.has_header => parse(content).and_then(|row| reader.row(row, line)),
             content => parse(content).and_then(|header| reader.header(header)),
         };
@@ -124,6 +127,8 @@ fn parse<'a, T: Deserialize<'a>>(line: &'a str) -> Result<T, String> {
 struct Reader {
     trace: Trace,
     has_header: bool,
+    /// Whether releases of one size come in no fixed order, so that they are taken lowest first.
+    releases_by_size: bool,
     ids: FxHashMap<u64, AllocId>,
 }
 
@@ -132,16 +137,7 @@ impl Reader {
         if header.op.is_some() {
             return Err("a recording begins with a header, not an op".into());
         }
-        let version =
-            header.torch.ok_or("the header names no allocator, as in \"torch\": \"2.11.0\"")?;
-        let family = format!("pytorch@{version}").parse().unwrap_or_else(|_| {
-            let stand_in = Family::Pytorch2_11;
-            self.trace
-                .inferred
-                .push(format!("PyTorch {version} is not modelled, so {stand_in} stands in"));
-            stand_in
-        });
-        let policy = Policy::new(family, &header.conf.unwrap_or_default());
+        let policy = self.policy(&header)?;
         let total = header.device_total_bytes.unwrap_or(DeviceSpec::default().capacity);
         if total > DeviceSpec::LARGEST {
             return Err(format!(
@@ -151,16 +147,45 @@ impl Reader {
         }
         let obtainable = header.device_free_bytes.map(|free| free.saturating_sub(DRIVER_MARGIN));
         let setup = &mut self.trace.setup;
-        setup.policy = Some(policy.map_err(|error| error.to_string())?);
+        setup.policy = Some(policy);
         setup.limit = header.limit_bytes;
         setup.device.capacity = obtainable.unwrap_or(total).min(total);
         setup.device.context = total - setup.device.capacity;
         setup.device.idle_streams = true;
+        if header.cupy.is_some() {
+            setup.device.page = PACKED_PAGE;
+            self.releases_by_size = true;
+        }
         self.has_header = true;
         Ok(())
     }
 
-    fn row(&mut self, row: Row, line: u32) -> Result<(), String> {
+    fn policy(&mut self, header: &Header) -> Result<Policy, String> {
+        let policy = match header {
+            Header { torch: Some(version), conf, .. } => {
+                let family = format!("pytorch@{version}").parse().unwrap_or_else(|_| {
+                    let stand_in = Family::Pytorch2_11;
+                    let note =
+                        format!("PyTorch {version} is not modelled, so {stand_in} stands in");
+                    self.trace.inferred.push(note);
+                    stand_in
+                });
+                Policy::new(family, conf.as_deref().unwrap_or_default())
+            }
+            Header { cupy: Some(_), .. } => "cupy".parse(),
+            Header { jax: Some(_), preallocate: Some(true), .. } => {
+                "bfc,allow_growth:False".parse()
+            }
+            Header { jax: Some(_), .. } => "bfc".parse(),
+            _ => return Err("the header names no allocator, as in \"torch\": \"2.11.0\"".into()),
+        };
+        policy.map_err(|error| error.to_string())
+    }
+
+    fn row(&mut self, mut row: Row, line: u32) -> Result<(), String> {
+        if let Some(calls) = row.driver.as_mut().filter(|_| self.releases_by_size) {
+            calls.chunk_by_mut(|a, b| (a.0, a.2) == (b.0, b.2)).for_each(<[_]>::sort_unstable);
+        }
         if let Some(op) = self.op(&row)? {
             self.trace.push(op, line);
         }

@@ -158,7 +158,12 @@ impl Chunks {
             let span = Span::new(first.span.address, blocks.iter().map(|b| b.span.size).sum());
             Segment { span, home: Home::default(), expandable: false, blocks }
         };
-        self.chunks.iter().map(|(_, chunk)| chunk).filter(|c| c.below.is_none()).map(region).collect()
+        self.chunks
+            .iter()
+            .map(|(_, chunk)| chunk)
+            .filter(|c| c.below.is_none())
+            .map(region)
+            .collect()
     }
 
     fn join_and_file(&mut self, mut id: ChunkId, list: ListId) {

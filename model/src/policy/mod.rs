@@ -146,7 +146,9 @@ impl Policy {
 
     /// Whether the two behave alike, however they are spelt.
     pub fn is_equivalent(&self, other: &Policy) -> bool {
-        self.family == other.family && self.settings == other.settings && self.options == other.options
+        self.family == other.family
+            && self.settings == other.settings
+            && self.options == other.options
     }
 }
 

@@ -186,6 +186,15 @@ impl Trace {
         Trace { setup, ops, ..Trace::default() }
     }
 
+    /// Puts ops before the first. They come from no line.
+    pub fn prepend(&mut self, first: Vec<Op>) {
+        if !self.lines.is_empty() {
+            self.lines.splice(..0, first.iter().map(|_| 0));
+        }
+        self.expectations.iter_mut().for_each(|expectation| expectation.after += first.len());
+        self.ops.splice(..0, first);
+    }
+
     /// Appends an op that was read from `line`.
     pub fn push(&mut self, op: Op, line: u32) {
         self.ops.push(op);

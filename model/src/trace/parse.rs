@@ -245,7 +245,9 @@ impl Parser {
             "context" => setup.device.context = device_size(words)?,
             "limit" => setup.limit = Some(words.size()?),
             "page" => match words.size()? {
-                page if [PACKED_PAGE.0, 64 * KIB, 2048 * KIB].contains(&page.0) => setup.device.page = page,
+                page if [PACKED_PAGE.0, 64 * KIB, 2048 * KIB].contains(&page.0) => {
+                    setup.device.page = page
+                }
                 page => return Err(format!("a page is 512, 64KiB or 2MiB, not {page}")),
             },
             "addresses" => setup.device.addresses = words.choice("an order of addresses")?,

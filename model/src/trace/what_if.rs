@@ -25,7 +25,8 @@ impl Trace {
         let other_policy =
             policy.as_ref().zip(own.policy.as_ref()).is_some_and(|(a, b)| !a.is_equivalent(b));
         let given = capacity.into_iter().chain(limit).min();
-        let other_room = match self.room_is_assumed || own.device.recorded_grants_only {
+        let was_assumed = self.room_is_assumed || own.device.recorded_grants_only;
+        let other_room = match was_assumed {
             true => given.is_some_and(|room| !self.recorded_room().contains(&room)),
             false => {
                 capacity.is_some_and(|size| size != own.device.capacity)
@@ -41,7 +42,11 @@ impl Trace {
         let setup = &mut self.setup;
         setup.policy = policy.or(setup.policy.take());
         setup.limit = limit.or(setup.limit);
-        setup.device.capacity = capacity.unwrap_or(setup.device.capacity);
+        // Reservations grow with the card (R29), and the recorded ones must not come to overlap.
+        let is_reserving = setup.policy.as_ref().is_some_and(|policy| policy.settings().expandable);
+        let keeps_answers = was_assumed && is_reserving && !(other_policy || other_room);
+        let most = if keeps_answers { setup.device.capacity } else { DeviceSpec::LARGEST };
+        setup.device.capacity = capacity.map_or(setup.device.capacity, |size| size.min(most));
         other_policy || other_room
     }
 
@@ -59,11 +64,7 @@ impl Trace {
             ));
         }
         let start = std::mem::take(&mut self.setup.start);
-        let first: Vec<Op> = start.iter().flat_map(StartSegment::requests).collect();
-        if !self.lines.is_empty() {
-            self.lines.splice(..0, first.iter().map(|_| 0));
-        }
-        self.ops.splice(..0, first);
+        self.prepend(start.iter().flat_map(StartSegment::requests).collect());
         self.expectations = Vec::new();
         let device = &mut self.setup.device;
         device.recorded_grants_only = false;
@@ -99,7 +100,8 @@ impl Trace {
                 Expect::Driver(calls) => {
                     let want = want();
                     let is_retry = calls.iter().any(|call| call.action.releases());
-                    if let Some(want) = want.filter(|_| is_retry && settings.gc_threshold.is_none()) {
+                    if let Some(want) = want.filter(|_| is_retry && settings.gc_threshold.is_none())
+                    {
                         too_much = too_much.min(reserved.saturating_add(want));
                     }
                     for call in calls {

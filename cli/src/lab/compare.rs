@@ -1,0 +1,176 @@
+//! `allocheck compare`.
+
+use std::path::PathBuf;
+
+use allocheck_lab::compare::{self, COLUMNS, Comparison, best_settings, useful_policies};
+use allocheck_lab::what_if::Contender;
+use allocheck_lab::{html, workloads};
+use allocheck_model::{Bytes, Policy};
+use allocheck_runner::{Loaded, Purpose, SubjectName};
+use serde_json::{Map, Value, json};
+
+use super::files;
+use crate::options::{self, Typed};
+use crate::output::{Outcome, command, counted, field, good, progress_bar, say};
+
+fn help() -> String {
+    let workloads =
+        workloads::catalogue().map(|(name, what)| format!("  workload:{name:<16}{what}\n"));
+    format!(
+        "Built-in workloads:\n{}\nExamples:
+  allocheck compare examples/recordings/gpt2-fixed.default.pickle.xz --html report.html
+  allocheck compare workload:kv-cache workload:experts --policy pytorch --policy bfc --csv",
+        workloads.collect::<String>()
+    )
+}
+
+/// Run traces under many policies or subjects, and say which wastes least
+#[derive(clap::Args)]
+#[command(after_help = help())]
+pub struct Args {
+    /// The traces, in any supported format, or built-in workloads
+    #[arg(required = true, value_name = "TRACE")]
+    traces: Vec<PathBuf>,
+    /// A policy to run; may be repeated [default: a sweep of PyTorch's settings, and every peer]
+    #[arg(long = "policy", value_name = "POLICY")]
+    policies: Vec<Typed<Policy>>,
+    /// A subject to run; may be repeated
+    #[arg(long = "subject", value_name = "SUBJECT")]
+    subjects: Vec<Typed<SubjectName>>,
+    /// What the allocator can obtain [default: the trace's]
+    #[arg(long, value_name = "SIZE", value_parser = options::capacity)]
+    capacity: Option<Bytes>,
+    /// What the process may reserve [default: the trace's]
+    #[arg(long, value_name = "SIZE")]
+    limit: Option<Bytes>,
+    /// The device, where a file has several [default: the busiest]
+    #[arg(long, value_name = "N")]
+    gpu: Option<u32>,
+    /// Also write one page with charts and segment maps, which works offline
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Give the rows as CSV, with sizes in bytes: in this file, or in place of the table
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
+    csv: Option<PathBuf>,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<Outcome> {
+        let csv_file = self.csv.as_ref().filter(|path| **path != *"-");
+        for output in self.html.iter().chain(csv_file) {
+            files::check_output(output, &self.traces)?;
+        }
+        anyhow::ensure!(
+            csv_file.is_none() || csv_file != self.html.as_ref(),
+            "--html and --csv name one file"
+        );
+        let subjects = self.subjects.iter().map(|name| name.value.load(Purpose::Replay));
+        let subjects = subjects.collect::<Result<Vec<_>, _>>()?;
+        let mut all = Vec::new();
+        for path in &self.traces {
+            let job = files::read_job(path, self.gpu)?;
+            all.push(Comparison::new(path.display().to_string(), job, self.capacity, self.limit));
+        }
+        let contenders: Vec<_> = all.iter().map(|one| self.contenders(one, &subjects)).collect();
+        let bar = progress_bar(contenders.iter().map(Vec::len).sum::<usize>() as u64);
+        compare::run_all(&mut all, &contenders, || bar.inc(1))?;
+        drop(bar);
+
+        if let Some(path) = &self.html {
+            files::write(path, html::comparisons(&all).as_bytes())?;
+        }
+        if let Some(path) = csv_file {
+            files::write(path, compare::csv(&all).as_bytes())?;
+        }
+        let text = match self.csv.is_some() && csv_file.is_none() {
+            true => compare::csv(&all),
+            false => all.iter().map(|one| self.describe(one)).collect::<Vec<_>>().join("\n"),
+        };
+        let object = |record: Vec<(&str, Value)>| {
+            record.into_iter().map(|(key, value)| (key.to_owned(), value)).collect::<Map<_, _>>()
+        };
+        let about = |one: &Comparison| {
+            json!({
+                "trace": one.name,
+                "ops": one.what_if.length(),
+                "capacity": one.what_if.setup().device.capacity,
+                "limit": one.what_if.setup().limit,
+                "best_conf": self.best(one).map(Policy::conf),
+                "notes": one.notes(),
+            })
+        };
+        let json = json!({
+            "rows": all.iter().flat_map(Comparison::records).map(object).collect::<Vec<_>>(),
+            "traces": all.iter().map(about).collect::<Vec<_>>(),
+        });
+        Ok(Outcome { held: true, text, json })
+    }
+
+    fn contenders<'a>(
+        &self,
+        one: &Comparison,
+        subjects: &'a [Loaded],
+    ) -> Vec<(String, Contender<'a>)> {
+        let setup = one.what_if.setup();
+        let policies = match self.policies.as_slice() {
+            [] => useful_policies(setup),
+            named => {
+                named.iter().map(|policy| (policy.text.clone(), policy.value.clone())).collect()
+            }
+        };
+        let subjects = self.subjects.iter().zip(subjects).map(|(name, loaded)| {
+            let own = setup.policy.clone().filter(|_| loaded.plan.covers(setup));
+            (name.text.clone(), Contender::Subject(&*loaded.subject, own.or(loaded.usual_policy())))
+        });
+        let policies = policies.into_iter().map(|(name, policy)| (name, Contender::Policy(policy)));
+        policies.chain(subjects).collect()
+    }
+
+    /// Only a sweep has grounds to advise.
+    fn best<'a>(&self, one: &'a Comparison) -> Option<&'a Policy> {
+        let policies = one.rows[..one.rows.len() - self.subjects.len()].iter().map(|(_, row)| row);
+        best_settings(policies).filter(|_| self.policies.is_empty())?.policy.as_ref()
+    }
+
+    fn describe(&self, one: &Comparison) -> String {
+        let setup = one.what_if.setup();
+        let limit = setup.limit.map(|limit| format!(" with a limit of {}", limit.approximate()));
+        let mut text = String::new();
+        say!(
+            text,
+            "{}: {} on a card of {}{}; sizes in MiB\n\n{}",
+            one.name,
+            counted(one.what_if.length() as u64, "op"),
+            setup.device.capacity.approximate(),
+            limit.unwrap_or_default(),
+            table(one.cells())
+        );
+        one.notes().iter().for_each(|note| say!(text, "{}", field("note", note)));
+        if let Some(conf) = self.best(one).map(Policy::conf) {
+            let verdict = if conf.is_empty() {
+                "no setting beats PyTorch's defaults here"
+            } else {
+                "of PyTorch's settings"
+            };
+            let value = if conf.is_empty() { conf } else { command([conf.as_str()]) };
+            say!(text, "{} {verdict}:\nPYTORCH_CUDA_ALLOC_CONF={value}", good("best     "));
+        }
+        text
+    }
+}
+
+/// Headings take two lines, and the policy comes last since its length varies most.
+fn table(rows: Vec<[String; COLUMNS.len()]>) -> String {
+    let halves = COLUMNS.map(|heading| heading.rsplit_once(' ').unwrap_or(("", heading)));
+    let headings = [halves.map(|(top, _)| top.to_owned()), halves.map(|(_, low)| low.to_owned())];
+    let lines: Vec<_> = headings.into_iter().chain(rows).collect();
+    let widths: [_; COLUMNS.len()] = std::array::from_fn(|column| {
+        lines.iter().map(|cells| cells[column].len()).max().unwrap_or(0)
+    });
+    let line = |cells: &[String; COLUMNS.len()]| {
+        let figures =
+            cells.iter().zip(widths).skip(1).map(|(cell, width)| format!("{cell:>width$}  "));
+        format!("{}\n", (figures.collect::<String>() + &cells[0]).trim_end())
+    };
+    lines.iter().map(line).collect()
+}

@@ -1,0 +1,100 @@
+//! The smallest card on which no request fails.
+//!
+//! Fitting is not monotone: on a smaller card the cache is flushed at other moments, which can leave
+//! a better layout. So a bisection finds one edge, and then cards below it are tried, all of them if
+//! the trace is short enough.
+
+use allocheck_harness::CannotRun;
+use allocheck_model::Bytes;
+use allocheck_model::sim::DeviceSpec;
+
+use super::on_card;
+use crate::what_if::{Contender, WhatIf};
+
+const STEP: Bytes = Bytes::mib(2);
+
+/// About how many ops are spent on the cards below the first edge, by our own allocators and by a
+/// subject, which is checked as it runs. Starting a run counts as `RUN` ops.
+const BUDGET: [u64; 2] = [2_000_000, 100_000];
+const RUN: [u64; 2] = [200, 2_000];
+
+/// The fewest such cards.
+const FEWEST_PROBES: u64 = 3;
+
+/// The result of a search.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Search {
+    /// A card that fits, where one of 2 MiB less does not. Nothing, if none was found.
+    pub capacity: Option<Bytes>,
+    /// How many cards were tried.
+    pub tried: u64,
+    /// Whether every smaller one was.
+    pub exhaustive: bool,
+}
+
+impl Search {
+    /// What was searched.
+    pub fn method(self, lower_bound: Bytes) -> String {
+        let bound = lower_bound.approximate();
+        match self.exhaustive {
+            true => format!(
+                "for the smallest card, every 2 MiB from the lower bound, {bound}, was tried"
+            ),
+            false => format!(
+                "the smallest card fits and 2 MiB less does not. It was found by bisection from the \
+                 lower bound, {bound}, and by evenly spaced tries below that; fitting is not \
+                 monotone, so a card in between may fit too"
+            ),
+        }
+    }
+}
+
+/// Searches with no limit set. `guess` is a capacity that probably fits.
+pub fn smallest_card(
+    what_if: &WhatIf,
+    contender: &Contender,
+    guess: Bytes,
+) -> Result<Search, CannotRun> {
+    let setup = what_if.setup_for(contender);
+    let mut tried = 0;
+    let mut fits = |steps: u64| {
+        tried += 1;
+        what_if.fits(contender, on_card(&setup, STEP * steps))
+    };
+    let least = what_if.lower_bound().0.div_ceil(STEP.0);
+    let mut high = guess.0.div_ceil(STEP.0).min(least.saturating_mul(2) + 32).max(least);
+    // Others on the card may hold any amount, so there is no smaller point at which to give up.
+    let most = DeviceSpec::LARGEST.0 / STEP.0;
+    let mut growth = 2;
+    while high > most || !fits(high)? {
+        if high >= most {
+            return Ok(Search { capacity: None, tried, exhaustive: false });
+        }
+        (high, growth) = ((high.max(1) * growth).min(most), growth * 2);
+    }
+    let edge = bisect(least, high, &mut fits)?;
+    let kind = usize::from(matches!(contender, Contender::Subject(..)));
+    let probes = (BUDGET[kind] / (what_if.length() as u64 + RUN[kind])).max(FEWEST_PROBES);
+    let stride = (edge - least).div_ceil(probes).max(1);
+    let mut found = edge;
+    for steps in (least..edge).step_by(stride as usize) {
+        if fits(steps)? {
+            found = bisect((steps + 1).saturating_sub(stride).max(least), steps, &mut fits)?;
+            break;
+        }
+    }
+    Ok(Search { capacity: Some(STEP * found), tried, exhaustive: stride == 1 })
+}
+
+/// An edge between `high`, which fits, and `low`, below which the next does not.
+fn bisect(
+    mut low: u64,
+    mut high: u64,
+    fits: &mut impl FnMut(u64) -> Result<bool, CannotRun>,
+) -> Result<u64, CannotRun> {
+    while low < high {
+        let middle = low.midpoint(high);
+        if fits(middle)? { high = middle } else { low = middle + 1 }
+    }
+    Ok(high)
+}

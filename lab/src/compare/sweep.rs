@@ -1,0 +1,64 @@
+//! The policies that are compared when none is named, and the best settings among them.
+
+use allocheck_model::policy::Family;
+use allocheck_model::{Bytes, Policy, Setup, peers};
+
+use super::Row;
+
+/// Only keys that every modelled version takes, so that the best line can be pasted anywhere.
+const SETTINGS: [&str; 13] = [
+    "",
+    "expandable_segments:True",
+    "max_split_size_mb:32",
+    "max_split_size_mb:64",
+    "max_split_size_mb:128",
+    "max_split_size_mb:256",
+    "max_split_size_mb:512",
+    "roundup_power2_divisions:2",
+    "roundup_power2_divisions:4",
+    "roundup_power2_divisions:8",
+    "roundup_power2_divisions:16",
+    "max_split_size_mb:128,roundup_power2_divisions:8",
+    "expandable_segments:True,roundup_power2_divisions:16",
+];
+
+/// These do nothing without a limit (R17).
+const UNDER_A_LIMIT: [&str; 2] =
+    ["garbage_collection_threshold:0.6", "garbage_collection_threshold:0.8"];
+
+/// Sizes within this share of each other count as equal: a rerun of a job differs by as much.
+const TIE: f64 = 0.005;
+
+/// The trace's own policy, a sweep of PyTorch's settings, `documented` and the peers, with their names.
+pub fn useful_policies(setup: &Setup) -> Vec<(String, Policy)> {
+    let own = setup.policy.as_ref();
+    let family = own.map(Policy::family).filter(|family| family.is_pytorch());
+    let family = family.unwrap_or(Policy::default().family());
+    let limited = UNDER_A_LIMIT.iter().filter(|_| setup.limit.is_some());
+    let swept =
+        SETTINGS.iter().chain(limited).map(|conf| Policy::new(family, conf).expect("it is valid"));
+    let others = [Family::Documented].into_iter().chain(peers::all().into_iter().map(Family::Peer));
+    let rest = swept.chain(others.map(Policy::plain));
+    let rest = rest.filter(|policy| own.is_none_or(|own| !own.is_equivalent(policy)));
+    let default = Policy::default().to_string();
+    let named = |policy: Policy| (policy.to_string().replacen(&default, "pytorch", 1), policy);
+    own.cloned().into_iter().chain(rest).map(named).collect()
+}
+
+/// The PyTorch policy with the fewest failures, then the smallest card, then the lowest peak,
+/// then the fewest settings.
+pub fn best_settings<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Option<&'a Row> {
+    let is_pytorch = |row: &&Row| row.policy.as_ref().is_some_and(|p| p.family().is_pytorch());
+    let mut rows: Vec<&Row> = rows.into_iter().filter(is_pytorch).collect();
+    let measures: [fn(&Row) -> u64; 3] = [
+        |row| row.replay.ooms,
+        |row| row.smallest_card.capacity.unwrap_or(Bytes(u64::MAX)).0,
+        // The recorded run may have started with more than a what-if does.
+        |row| if row.is_recorded { row.reserved_range[0].0 } else { row.peak.reserved.0 },
+    ];
+    for measure in measures {
+        let least = rows.iter().map(|row| measure(row)).min()?;
+        rows.retain(|row| measure(row) as f64 <= least as f64 * (1.0 + TIE));
+    }
+    rows.into_iter().min_by_key(|row| row.policy.iter().flat_map(Policy::named).count())
+}

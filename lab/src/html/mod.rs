@@ -1,0 +1,101 @@
+//! Pages that stand alone: no script, and nothing fetched. Whatever comes from a trace is escaped.
+
+mod segment_map;
+mod timeline;
+
+use allocheck_model::{Address, AllocId};
+use maud::{DOCTYPE, PreEscaped, html};
+use rustc_hash::FxHashMap;
+
+pub use maud::Markup;
+pub use segment_map::segment_map;
+pub use timeline::timeline;
+
+use crate::compare::{COLUMNS, Comparison, Row, best_settings};
+
+/// A whole page.
+pub fn page(title: &str, body: &Markup) -> String {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:";
+                link rel="icon" href="data:,";
+                title { (title) }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body { h1 { (title) } (body) }
+        }
+    };
+    page.into_string()
+}
+
+/// The page of `compare`.
+pub fn comparisons(all: &[Comparison]) -> String {
+    page("allocheck compare", &html! { @for one in all { (comparison(one)) } })
+}
+
+/// One trace's table, timelines and segment maps.
+pub fn comparison(comparison: &Comparison) -> Markup {
+    let rows = &comparison.rows;
+    let best = best_settings(rows.iter().map(|(_, row)| row)).filter(|_| rows.len() > 1);
+    let is_best = |row: &Row| best.is_some_and(|best| std::ptr::eq(best, row));
+    // A policy that takes the whole card would flatten every other chart.
+    let mut peaks: Vec<_> = rows.iter().map(|(_, row)| row.peak.reserved).collect();
+    peaks.sort_unstable();
+    let usual = peaks.get(peaks.len().saturating_sub(1) / 2).copied().unwrap_or_default();
+    let scale = peaks.into_iter().rfind(|peak| peak.0 / 2 <= usual.0).unwrap_or_default();
+    html! {
+        section {
+            h2 { (comparison.name) }
+            div.scroll {
+                table.figures {
+                    caption { "Sizes in MiB. Rounding, holes and idle are the waste at the peak." }
+                    tr { @for heading in COLUMNS { th { (heading) } } }
+                    @for (cells, (_, row)) in comparison.cells().iter().zip(rows) {
+                        tr.best[is_best(row)].failed[row.replay.ooms > 0] { @for cell in cells { td { (cell) } } }
+                    }
+                }
+            }
+            @if let Some(policy) = best.and_then(|row| row.policy.as_ref()) {
+                p { "Best of PyTorch's settings here: " code { "PYTORCH_CUDA_ALLOC_CONF=" (policy.conf()) } }
+            }
+            ul.notes { @for note in comparison.notes() { li { (note) } } }
+            h3 { "Over time" }
+            (legend(&["requested", "allocated", "reserved", "failure"]))
+            div.charts {
+                @for (name, row) in rows {
+                    figure {
+                        figcaption { (name) }
+                        (timeline(&row.replay, scale.max(row.peak.reserved)))
+                    }
+                }
+            }
+            h3 { "Segments" }
+            (legend(&["live", "pinning", "pending", "free"]))
+            @for (index, (name, row)) in rows.iter().enumerate() {
+                details open[index == 0] {
+                    summary { (name) @if row.replay.ooms > 0 { ", at its last failure" } @else { ", at its peak" } }
+                    @if let Some(message) = &row.moment.last_oom { p.message { (message) } }
+                    (map_of(comparison, row))
+                }
+            }
+        }
+    }
+}
+
+fn map_of(Comparison { job, .. }: &Comparison, row: &Row) -> Markup {
+    let Some(layout) = &row.moment.layout else {
+        return html! { p { "The subject does not show its segments." } };
+    };
+    let ids: FxHashMap<Address, AllocId> = row.moment.live.iter().copied().collect();
+    let stack_at = |address| ids.get(&address).map(|id| job.origin(*id)).unwrap_or_default();
+    segment_map(layout, row.policy.as_ref(), &job.stacks, &stack_at)
+}
+
+/// The key to a picture's colours.
+pub fn legend(classes: &[&str]) -> Markup {
+    html! { p.legend { @for class in classes { span { i class=(class) {} (class) } } } }
+}

@@ -1,0 +1,162 @@
+//! Made-up jobs, for those who have no trace. Each is the same on every run.
+
+use allocheck_model::{AllocId, Bytes, MIB, Op, Setup, StreamId, Trace, suggest};
+use fastrand::Rng;
+
+/// Each workload's name, what it is, and what makes it.
+const WORKLOADS: [(&str, &str, fn(&mut Program)); 5] = [
+    ("training", "Steady training of a 12-layer transformer with Adam", training),
+    ("variable-batch", "The same, with batches of 64 to 1,024 tokens in a row", variable_batch),
+    ("kv-cache", "Generation whose keys and values grow by concatenation", kv_cache),
+    ("experts", "Training in which each layer routes uneven shares to 8 experts", experts),
+    ("holes", "Blocks of 4 and 6 MiB in turn, the smaller ones freed, then one of 8 MiB", holes),
+];
+
+/// Each workload's name, with what it is.
+pub fn catalogue() -> impl Iterator<Item = (&'static str, &'static str)> {
+    WORKLOADS.into_iter().map(|(name, meaning, _)| (name, meaning))
+}
+
+/// The trace of a workload, or why there is none of that name.
+pub fn named(name: &str) -> Result<Trace, String> {
+    let Some((.., write)) = WORKLOADS.into_iter().find(|(known, ..)| *known == name) else {
+        let hint = suggest(name, catalogue().map(|(name, _)| name));
+        return Err(format!("unknown workload `{name}`; {hint}"));
+    };
+    let mut program = Program { ops: Vec::new(), made: 0, dice: Rng::with_seed(7) };
+    write(&mut program);
+    Ok(Trace::new(Setup::default(), program.ops))
+}
+
+const LAYERS: usize = 12;
+const WIDTH: u64 = 1024;
+const VOCABULARY: u64 = 32_000;
+const BATCH: u64 = 8;
+/// The bytes of one number.
+const NUMBER: u64 = 2;
+
+struct Program {
+    ops: Vec<Op>,
+    made: u32,
+    dice: Rng,
+}
+
+impl Program {
+    fn bytes(&mut self, size: u64) -> AllocId {
+        self.ops.push(Op::alloc(AllocId(self.made), Bytes(size), StreamId(0)));
+        self.made += 1;
+        AllocId(self.made - 1)
+    }
+
+    fn tensor(&mut self, numbers: u64) -> AllocId {
+        self.bytes(numbers * NUMBER)
+    }
+
+    fn free(&mut self, blocks: impl IntoIterator<Item = AllocId>) {
+        self.ops.extend(blocks.into_iter().map(Op::Free));
+    }
+
+    fn scratch(&mut self, numbers: u64) {
+        let block = self.tensor(numbers);
+        self.free([block]);
+    }
+
+    /// Allocates the weights, and returns their sizes in one layer.
+    fn model(&mut self) -> [u64; 6] {
+        let layer = [3 * WIDTH, WIDTH, 4 * WIDTH, 4 * WIDTH, 4, 2].map(|rows| rows * WIDTH);
+        self.tensor(VOCABULARY * WIDTH);
+        layer.iter().cycle().take(layer.len() * LAYERS).for_each(|size| _ = self.tensor(*size));
+        layer
+    }
+
+    /// Training steps. `shape` gives a step's length, and `split` the tokens of each feed-forward net.
+    fn train(
+        &mut self,
+        steps: usize,
+        shape: fn(&mut Rng) -> u64,
+        split: fn(&mut Rng, u64) -> Vec<u64>,
+    ) {
+        let weights = self.model();
+        for step in 0..steps {
+            let length = shape(&mut self.dice);
+            let tokens = BATCH * length;
+            let mut saved = Vec::new();
+            for _ in 0..LAYERS {
+                let mut sizes =
+                    vec![tokens * WIDTH, tokens * 2, 3 * tokens * WIDTH, 16 * tokens * length];
+                sizes.extend(
+                    split(&mut self.dice, tokens).iter().flat_map(|n| [n * WIDTH, 4 * n * WIDTH]),
+                );
+                let mut keep = |size: u64| {
+                    let input = self.tensor(size);
+                    let output = self.tensor(size);
+                    self.free([input]);
+                    (output, size)
+                };
+                saved.push(sizes.into_iter().map(&mut keep).collect::<Vec<_>>());
+            }
+            let logits = [0, 1].map(|_| self.tensor(tokens * VOCABULARY));
+            // The loss is kept for a log.
+            self.bytes(4);
+            self.free(logits);
+            let mut gradients = Vec::new();
+            for layer in saved.into_iter().rev() {
+                for (activation, size) in layer.into_iter().rev() {
+                    self.scratch(size);
+                    self.free([activation]);
+                }
+                gradients.extend(weights.map(|size| self.tensor(size)));
+            }
+            for &size in weights.iter().cycle().take(gradients.len()) {
+                // Adam's two moments are made at the first step, in 32 bits.
+                (0..2).filter(|_| step == 0).for_each(|_| _ = self.tensor(2 * size));
+                self.scratch(2 * size);
+            }
+            self.free(gradients);
+        }
+    }
+}
+
+fn training(program: &mut Program) {
+    program.train(10, |_| 512, |_, tokens| vec![tokens]);
+}
+
+fn variable_batch(program: &mut Program) {
+    program.train(30, |dice| dice.u64(64..=1024), |_, tokens| vec![tokens]);
+}
+
+fn experts(program: &mut Program) {
+    program.train(
+        15,
+        |_| 512,
+        |dice, tokens| {
+            let shares = [(); 8].map(|()| dice.u64(1..=10).pow(2));
+            let total: u64 = shares.iter().sum();
+            // Each token goes to two experts.
+            shares.iter().map(|share| (2 * tokens * share).div_ceil(total)).collect()
+        },
+    );
+}
+
+fn kv_cache(program: &mut Program) {
+    program.model();
+    for _ in 0..3 {
+        let prompt = program.dice.u64(100..=900);
+        let mut cache = [(); 2 * LAYERS].map(|()| program.tensor(BATCH * prompt * WIDTH));
+        for length in prompt + 1..=prompt + 100 {
+            for old in &mut cache {
+                let longer = program.tensor(BATCH * length * WIDTH);
+                program.free([std::mem::replace(old, longer)]);
+                program.scratch(BATCH * 16 * length);
+            }
+            program.scratch(BATCH * VOCABULARY);
+        }
+        program.free(cache);
+    }
+}
+
+fn holes(program: &mut Program) {
+    let pairs = [(); 4].map(|()| [3, 5].map(|mibs| program.bytes(mibs * MIB + 1)));
+    program.free(pairs.map(|[smaller, _]| smaller));
+    program.bytes(8 * MIB);
+}
