@@ -25,6 +25,8 @@ pub struct OomFigures {
     pub expandable: bool,
     /// The size of the segment that could not be had, not of the request.
     pub want: Bytes,
+    /// The `expandable_segments_reserve` that is set, if the request is too large for it.
+    pub exceeded_reserve: Option<Bytes>,
     /// The driver's figures.
     pub card: MemoryInfo,
     /// The process's limit.
@@ -115,7 +117,18 @@ impl OomFigures {
         }
         let unallocated = (self.reserved - allocated).approximate();
         write!(f, "and {unallocated} is reserved by PyTorch but unallocated.")?;
-        f.write_str(self.family.rules().oom_advice[usize::from(self.expandable)])
+        let Some(reserve) = self.exceeded_reserve else {
+            return f.write_str(self.family.rules().oom_advice[usize::from(self.expandable)]);
+        };
+        write!(
+            f,
+            " This allocation exceeds the expandable-segment reserve of {} for this stream, and a \
+             single allocation cannot span expandable segments. Raise PYTORCH_CUDA_ALLOC_CONF \
+             expandable_segments_reserve or expandable_segments_reserve_by_class (or unset it) so \
+             that a segment is at least {}.",
+            reserve.approximate(),
+            self.want.approximate(),
+        )
     }
 }
 

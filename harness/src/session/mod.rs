@@ -280,6 +280,9 @@ impl Session {
             self.run.reach.add(Reached::PoolAllocations, owner != Some(PoolId::DEFAULT));
         }
         self.run.reach.add(Reached::Ooms, answer.is_err());
+        if answer.is_err() || !self.device.seen().calls.is_empty() {
+            self.pools.note_flush(None);
+        }
         self.note(Session::check_counters)?;
         if let Some(expected) = expected.filter(|_| self.model.is_some()) {
             self.note(|session| session.check_answer(&answer, &expected))?;
@@ -335,6 +338,7 @@ impl Session {
     }
 
     fn empty_cache(&mut self, only: Option<PoolId>) -> Verdict {
+        self.pools.note_flush(only);
         self.call([(); 2], |allocator, device, ()| allocator.empty_cache(device, only))?;
         if only.is_none() { self.note(Session::check_cache_is_empty) } else { Ok(()) }
     }

@@ -19,6 +19,8 @@ struct Pool {
     /// The graphs and `MemPool` objects on it. At 0 it is released, and its id is never valid again.
     holders: u32,
     lends: bool,
+    /// Whether a flush may have come since its release. A `MemPool`'s own sweep comes before any.
+    swept: bool,
 }
 
 impl Pools {
@@ -59,7 +61,19 @@ impl Pools {
     pub fn may_flush(&self, only: Option<PoolId>) -> bool {
         match only {
             None => self.flexible || !self.is_routing(),
-            Some(pool) => self.flexible && !self.is_routing() && self.is_released(pool),
+            Some(pool) => {
+                self.flexible
+                    && !self.is_routing()
+                    && self.is_released(pool)
+                    && !self.pools[&pool].swept
+            }
+        }
+    }
+
+    /// Notes that there may have been a flush of all released pools, or of one.
+    pub fn note_flush(&mut self, only: Option<PoolId>) {
+        for (id, pool) in &mut self.pools {
+            pool.swept |= pool.holders == 0 && only.is_none_or(|only| only == *id);
         }
     }
 
@@ -78,7 +92,7 @@ impl Pools {
 
     fn create(&mut self, pool: PoolId, options: PoolOptions) -> Option<PoolOp> {
         (pool != PoolId::DEFAULT && !self.pools.contains_key(&pool)).then(|| {
-            self.pools.insert(pool, Pool { holders: 1, lends: options.use_on_oom });
+            self.pools.insert(pool, Pool { holders: 1, lends: options.use_on_oom, swept: false });
             PoolOp::Retain(options)
         })
     }
@@ -96,7 +110,10 @@ impl Pools {
                     return None;
                 }
                 self.routings.push((pool, Some(stream)));
-                self.pools.entry(pool).or_insert(Pool { holders: 0, lends: false }).holders += 1;
+                self.pools
+                    .entry(pool)
+                    .or_insert(Pool { holders: 0, lends: false, swept: false })
+                    .holders += 1;
                 (pool, [Some(PoolOp::Open { capture: Some(stream) }), None])
             }
             Op::Leave(pool) => {

@@ -46,8 +46,8 @@ void allocheck_configure(const char *, const char *settings, uint64_t limit) {
   allocator().init(1);
   size_t free, total;
   cudaMemGetInfo(&free, &total);
-  // Half a byte more, since PyTorch multiplies again and rounds down.
-  if (limit < total) allocator().setMemoryFraction((limit + 0.5) / total, 0);
+  // A quarter of a byte more, since PyTorch multiplies again and rounds down or to the nearest.
+  if (limit < total) allocator().setMemoryFraction((limit + 0.25) / total, 0);
 }
 
 void *allocheck_malloc(size_t size, int, cudaStream_t stream) {

@@ -13,7 +13,9 @@ impl<S: Stats> Fast<S> {
         bin: BinId,
         size: u64,
     ) -> Result<Handle, AllocError> {
-        self.collect(device);
+        if !self.pools.capturing || self.tuning.rules.collects_in_capture {
+ self.collect(device);
+}
         let mut found = self.grow(device, bin, size).or_else(|| self.borrow(bin, size));
         if found.is_none() && self.shed_oversize(device, bin, size) {
             found = self.grow(device, bin, size);
@@ -50,7 +52,7 @@ impl<S: Stats> Fast<S> {
         let lenders = self.pools.private.values().filter(|p| p.options.use_on_oom && p.uses > 0);
         let bins: Vec<_> =
             lenders.filter_map(|p| Some(p.pairs.get(&stream)?.for_kind(kind))).collect();
-        bins.into_iter().find_map(|bin| Some(Handle { block: self.take_cached(bin, size)?, bin }))
+        bins.into_iter().find_map(|bin| Some(Handle { block: self.take_cached(bin, size, false)?, bin }))
     }
 
     /// Records a new segment, and returns its one block, which is not filed anywhere yet.
@@ -91,6 +93,8 @@ impl<S: Stats> Fast<S> {
             family: self.tuning.family,
             expandable: self.tuning.expandable,
             want: Bytes(self.tuning.segment_size(size)),
+            exceeded_reserve: (self.tuning.chosen_reserve())
+                .filter(|_| self.tuning.exceeds_reservation(bin.kind(), size)),
             card: device.memory_info(),
             limit: self.tuning.limit.map(Bytes),
             allocated: Bytes(allocated.unwrap_or_default()),

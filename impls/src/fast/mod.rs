@@ -160,7 +160,7 @@ impl<S: Stats> Fast<S> {
         }
         let size = self.tuning.round(requested);
         let bin = self.route(stream).for_size(size);
-        let handle = match self.take_cached(bin, size) {
+        let handle = match self.take_cached(bin, size, self.tuning.expandable) {
             Some(block) => Handle { block, bin },
             None => self.miss(device, bin, size)?,
         };
@@ -171,11 +171,11 @@ impl<S: Stats> Fast<S> {
 
     /// Takes the block that the policy picks out of its bin.
     #[inline(always)]
-    fn take_cached(&mut self, id: BinId, size: u64) -> Option<BlockId> {
+    fn take_cached(&mut self, id: BinId, size: u64, takes_expandable: bool) -> Option<BlockId> {
         let (bin, blocks, tuning) = (&self.bins[id.index()], &self.blocks, &self.tuning);
         self.clock += u64::from(tuning.collect_above.is_some() && bin.is_collected());
         let mut found = bin.best(blocks, size)?;
-        if !tuning.expandable {
+        if !takes_expandable {
             while blocks[found.block].is_expandable() {
                 found = found.next()?;
             }

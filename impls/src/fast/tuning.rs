@@ -1,7 +1,7 @@
 //! A policy's settings, in the form that the hot path reads them.
 
 use allocheck_model::policy::{Family, Reservation, Rules, Settings};
-use allocheck_model::{Kind, MIB, Setup};
+use allocheck_model::{Bytes, Kind, MIB, Setup};
 
 use super::arithmetic::{self, QUANTUM};
 
@@ -17,7 +17,7 @@ pub(super) struct Tuning {
     pub non_split_rounding: u64,
     /// The reserved bytes above which idle segments are collected.
     pub collect_above: Option<u64>,
-    pub reservation: Option<Reservation>,
+    reservation: Option<Reservation>,
     /// Whether anything is to be done when a segment becomes all free.
     pub watches_idle_segments: bool,
     /// For each slot of the divisions, their logarithm; `None` if all are 0.
@@ -96,6 +96,21 @@ impl Tuning {
 
     pub fn page(&self, kind: Kind) -> u64 {
         if kind == Kind::Small || self.is_documented() { 2 * MIB } else { self.large_segment }
+    }
+
+    /// The setting's own size, before it is capped and rounded to pages.
+    pub fn chosen_reserve(&self) -> Option<Bytes> {
+        self.reservation.map(|reservation| reservation.on(Bytes(self.total)))
+    }
+
+    pub fn reservation_size(&self, kind: Kind) -> u64 {
+        let wanted = self.chosen_reserve().map_or(u64::MAX, |size| size.0);
+        wanted.min(self.total + (self.total >> 3)).max(1).next_multiple_of(self.page(kind))
+    }
+
+    /// Whether the policy turns a request down because no reservation would hold it.
+    pub fn exceeds_reservation(&self, kind: Kind, size: u64) -> bool {
+        self.expandable && self.rules.checks_reservation && self.reservation_size(kind) < size
     }
 
     /// The smallest end that is split off a block.

@@ -52,10 +52,12 @@ impl<S: Stats> Fast<S> {
     }
 
     fn reserve(&mut self, device: &mut dyn Device, bin: BinId, size: u64) -> Option<BlockId> {
-        let (total, page) = (self.tuning.total, self.tuning.page(bin.kind()));
-        let wanted = self.tuning.reservation.map_or(u64::MAX, |r| r.on(Bytes(total)).0.max(size));
-        let length = wanted.min(total + (total >> 3)).max(1).next_multiple_of(page);
+        let (length, page) =
+            (self.tuning.reservation_size(bin.kind()), self.tuning.page(bin.kind()));
         let address = device.reserve(Bytes(length)).ok()?.0;
+        if self.tuning.exceeds_reservation(bin.kind(), size) && device.unreserve(Span::new(Address(address), Bytes(length))).is_ok() {
+            return None;
+        }
         let block = self.add_segment(bin, address, length, page, State::Unmapped);
         self.bins[bin.index()].unmapped.insert(address, block);
         Some(block)

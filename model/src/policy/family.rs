@@ -41,6 +41,12 @@ pub struct Rules {
     pub pool_options: bool,
     /// Only a graph capture suspends events and retries, not every routing (V8).
     pub only_captures_suspend: bool,
+    /// Garbage is collected even while a graph is captured (V8).
+    pub collects_in_capture: bool,
+    /// A fraction's limit is rounded to the nearest byte, not down (V7).
+    pub rounds_limit: bool,
+    /// A new reservation that cannot hold its request is given back at once (V6).
+    pub checks_reservation: bool,
     /// The end of the out-of-memory message, with expandable segments off and on (V9).
     pub oom_advice: [&'static str; 2],
 }
@@ -77,6 +83,9 @@ const PYTORCH_2_11: Rules = Rules {
     oldest_routing_wins: false,
     pool_options: true,
     only_captures_suspend: false,
+    collects_in_capture: true,
+    rounds_limit: false,
+    checks_reservation: false,
     oom_advice: [ADVICE; 2],
 };
 
@@ -111,6 +120,9 @@ const PYTORCH_2_16: Rules = Rules {
         Key::ThrowOnCudamallocOom,
     ],
     only_captures_suspend: true,
+    collects_in_capture: false,
+    rounds_limit: true,
+    checks_reservation: true,
     oom_advice: [
         ADVICE,
         " expandable_segments is enabled. If instead the process is running out of virtual \

@@ -14,10 +14,10 @@ impl Reference {
     }
 
     /// R10, R30: the smallest block that fits, unless it could grow and the next one cannot as far.
-    pub(super) fn best_fit(&self, need: Need) -> Option<Place> {
+    pub(super) fn best_fit(&self, need: Need, takes_expandable: bool) -> Option<Place> {
         let is_expandable = |place| self.heap.segment(place).page.is_some();
         let mut fitting = self.heap.free_blocks(need.home, need.size);
-        if !self.settings.expandable {
+        if !takes_expandable {
             return fitting.find(|&place| !is_expandable(place));
         }
         let mut best = fitting.next()?;
@@ -67,14 +67,20 @@ impl Reference {
         })
     }
 
-    /// R29, V6.
-    fn reserve(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
+    /// R29, V6: the size of a new reservation.
+    pub(super) fn reservation(&self, kind: Kind) -> Bytes {
         let full = self.total + Bytes(self.total.0 / 8);
         let chosen =
-            self.settings.reservation.map_or(full, |r| r.on(self.total).max(need.size).min(full));
-        let page = self.page(need.home.kind);
-        let size = chosen.up(page).max(page);
+            self.settings.reservation.map_or(full, |chosen| chosen.on(self.total).min(full));
+        chosen.up(self.page(kind)).max(self.page(kind))
+    }
+
+    fn reserve(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
+        let (size, page) = (self.reservation(need.home.kind), self.page(need.home.kind));
         let span = Span::new(device.reserve(size).ok()?, size);
+        if self.family.rules().checks_reservation && need.size > size && device.unreserve(span).is_ok() {
+            return None;
+        }
         Some(self.heap.add(span, need.home, Some(page), BlockState::Unmapped))
     }
 

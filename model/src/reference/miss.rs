@@ -7,7 +7,9 @@ use crate::{AllocError, BlockState, Bytes, Device, Home, Kind, Oom, OomFigures, 
 impl Reference {
     /// R15: stops at the first step that yields a block. The cache is not searched again.
     pub(super) fn miss(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
-        self.collect_garbage(device);
+        if self.family.rules().collects_in_capture || !self.owners.capturing() {
+ self.collect_garbage(device);
+}
         if let Some(place) = self.grow(device, need).or_else(|| self.borrow(need)) {
             return Some(place);
         }
@@ -52,13 +54,13 @@ impl Reference {
         }
     }
 
-    /// R28: the default owner looks in each pool that lends.
+    /// R28: the default owner looks among the ordinary blocks of each pool that lends.
     fn borrow(&mut self, need: Need) -> Option<Place> {
         if need.home.owner != PoolId::DEFAULT {
             return None;
         }
         let in_pool = |owner| Need { home: Home { owner, ..need.home }, ..need };
-        self.owners.lenders().into_iter().find_map(|owner| self.lookup(in_pool(owner)))
+        self.owners.lenders().into_iter().find_map(|owner| self.lookup(in_pool(owner), false))
     }
 
     /// R34, R36, R38: counts one driver call, which released memory if `change` is negative.
@@ -86,6 +88,10 @@ impl Reference {
             family: self.family,
             expandable: self.settings.expandable,
             want: self.want(need),
+            exceeded_reserve: (self.settings.reservation.map(|chosen| chosen.on(self.total)))
+                .filter(|_| {
+                    self.settings.expandable && need.size > self.reservation(need.home.kind)
+                }),
             card: device.memory_info(),
             limit: self.limit,
             allocated: self.stats.allocated_bytes.bytes(),

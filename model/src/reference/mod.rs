@@ -88,11 +88,11 @@ impl Reference {
     }
 
     /// R10, R11, R17, R30: the cached block that serves a request.
-    fn lookup(&mut self, need: Need) -> Option<Place> {
+    fn lookup(&mut self, need: Need, takes_expandable: bool) -> Option<Place> {
         if self.collection_target().is_some() {
             self.heap.tick(need.home);
         }
-        let best = self.best_fit(need)?;
+        let best = self.best_fit(need, takes_expandable)?;
         let Settings { max_split, max_non_split_rounding, .. } = self.settings;
         let block = self.heap.block(best).size;
         let refused =
@@ -171,7 +171,7 @@ impl Allocator for Reference {
             self.poll_events(device);
         }
         let need = self.need(request);
-        let place = match self.lookup(need) {
+        let place = match self.lookup(need, self.settings.expandable) {
             Some(place) => place,
             None => self.miss(device, need).ok_or_else(|| self.fail(device, need))?,
         };

@@ -108,8 +108,13 @@ impl Setup {
 
     /// The limit in force: the one given, or the settings' fraction of the device.
     pub fn effective_limit(&self) -> Option<Bytes> {
-        let fraction = self.policy.as_ref().and_then(|policy| policy.settings().memory_fraction);
-        self.limit.or(fraction.map(|f| Bytes((f * self.device.total().0 as f64) as u64)))
+        self.limit.or_else(|| {
+            let policy = self.policy.as_ref()?;
+            let share = policy.settings().memory_fraction? * self.device.total().0 as f64;
+            Some(Bytes(
+                if policy.family().rules().rounds_limit { share.round() } else { share } as u64
+            ))
+        })
     }
 }
 

@@ -66,15 +66,16 @@ pub(crate) fn load(name: &SubjectName, options: Options) -> Result<Loaded, Canno
         SubjectName::Torch(peer) => {
             let bridge = peers::torch(&peer.into()).map_err(cannot_run)?;
             let family: Option<Family> = format!("pytorch@{}", bridge.version).parse().ok();
-            known = Some(known::of_torch(&bridge.version));
+            known = Some(known::of(format!("torch@{}", bridge.version)));
             (
                 bridged(&bridge)?,
                 Plan { reconfigure: true, ..Plan::claiming(family.map(Policy::plain)) },
             )
         }
         SubjectName::Rmm(peer) => {
-            known = Some(known::of_rmm());
-            (bridged(&peers::rmm(&peer.into()).map_err(cannot_run)?)?, fixed)
+            let bridge = peers::rmm(&peer.into()).map_err(cannot_run)?;
+            known = Some(known::of(format!("rmm@{}", bridge.version)));
+            (bridged(&bridge)?, fixed)
         }
         _ => unreachable!("the other subjects run in this process"),
     };

@@ -105,8 +105,11 @@ impl SubjectName {
                 (InProcess::new(move |setup, _| Planted::new(bug, setup)), None)
             }
             SubjectName::OffsetAllocator => {
-                plan = Plan { drawn: Vec::new(), limits: false, ..Plan::default() };
-                (InProcess::new(OffsetAllocator::new), Some(Box::new(bench::offset_allocator)))
+                plan = Plan { drawn: Vec::new(), limits: false, ..Plan::claiming("tlsf".parse().ok()) };
+                (
+                    InProcess::new(|setup, _| OffsetAllocator::new(setup)),
+                    Some(Box::new(bench::offset_allocator)),
+                )
             }
             #[cfg(target_os = "linux")]
             _ => return crate::foreign::load(self, options),

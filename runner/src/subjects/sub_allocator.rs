@@ -1,4 +1,4 @@
-//! The offset-allocator crate as a subject: a sub-allocator over one range that it takes at the start.
+//! The offset-allocator crate as a subject: a sub-allocator over one range that it takes at the first request.
 
 use allocheck_model::{Address, AllocError, Allocation, Allocator, Bytes, Device, Request, Setup};
 use rustc_hash::FxHashMap;
@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 const UNIT: u64 = 256;
 
 pub(super) struct OffsetAllocator {
+    size: Bytes,
     base: Address,
     heap: Option<offset_allocator::Allocator>,
     /// The crate's handle cannot be taken apart, so it is kept here.
@@ -14,19 +15,28 @@ pub(super) struct OffsetAllocator {
 }
 
 impl OffsetAllocator {
-    pub fn new(setup: &Setup, device: &mut dyn Device) -> OffsetAllocator {
+    pub fn new(setup: &Setup) -> OffsetAllocator {
         let size =
             setup.device.capacity.min(Bytes(UNIT * u64::from(u32::MAX))).down(setup.device.page);
-        let base = (size > Bytes::ZERO).then(|| device.malloc(size).ok()).flatten();
-        let heap = base.map(|_| offset_allocator::Allocator::new((size.0 / UNIT) as u32));
-        OffsetAllocator { base: base.unwrap_or_default(), heap, handles: FxHashMap::default() }
+        OffsetAllocator { size, base: Address::NULL, heap: None, handles: FxHashMap::default() }
     }
 }
 
 impl Allocator for OffsetAllocator {
-    fn alloc(&mut self, _: &mut dyn Device, request: Request) -> Result<Allocation, AllocError> {
+    fn alloc(
+        &mut self,
+        device: &mut dyn Device,
+        request: Request,
+    ) -> Result<Allocation, AllocError> {
         if request.size == Bytes::ZERO {
             return Ok(Allocation::NULL);
+        }
+        if request.size >= Request::TOO_LARGE {
+ return Err(AllocError::TooLarge);
+}
+        if self.heap.is_none() && self.size > Bytes::ZERO {
+            self.base = device.malloc(self.size)?;
+            self.heap = Some(offset_allocator::Allocator::new((self.size.0 / UNIT) as u32));
         }
         let units = u32::try_from(request.size.0.div_ceil(UNIT)).ok().zip(self.heap.as_mut());
         let handle = units
