@@ -44,7 +44,7 @@ pub struct Args {
     slice: Duration,
 }
 
-pub fn workload_of(path: &std::path::Path) -> anyhow::Result<Workload> {
+fn workload_of(path: &std::path::Path) -> anyhow::Result<Workload> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     Workload::from_trace(&name, read_trace(path)?)
         .with_context(|| format!("{} has no request", path.display()))
@@ -63,12 +63,12 @@ impl Args {
             .collect::<anyhow::Result<Vec<_>>>()?;
         let loaded = self.subjects.iter().map(|subject| subject.value.load(Purpose::Check));
         let loaded = loaded.collect::<Result<Vec<_>, _>>()?;
-        let subjects: Vec<_> = loaded.iter().collect();
 
         let (rounds, most_threads) =
             (usize::from(self.rounds.get()), usize::from(self.threads.get()));
         let policy = self.policy.as_ref().map(|policy| policy.value.clone());
-        let race = Race { policy, rounds, slice: self.slice, threads: 1 };
+        let subjects: Vec<_> = loaded.iter().map(|loaded| (loaded, policy.clone())).collect();
+        let race = Race { rounds, slice: self.slice, threads: 1 };
         let bar =
             output::progress_bar((workloads.len() * most_threads * rounds * subjects.len()) as u64);
         let (mut rows, mut cells) = (Vec::new(), Vec::new());

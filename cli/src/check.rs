@@ -9,11 +9,11 @@ use allocheck_harness::{
     Budget, Campaign, CannotRun, Failure, Plan, Progress, Report, Shard, Subject,
 };
 use allocheck_model::Policy;
-use allocheck_runner::{Loaded, Options, Purpose, SubjectName, catalogue, saved};
+use allocheck_runner::{Loaded, Purpose, SubjectName, catalogue, saved};
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use crate::options::{Deny, Typed, read_trace};
+use crate::options::{Deny, Place, Typed, read_trace};
 use crate::output::{self, Outcome, bad, count, counted, field, good, notable, say};
 
 /// Check an allocator on generated sequences, and shrink what fails
@@ -64,12 +64,8 @@ pub struct Effort {
     /// Fail on these findings too
     #[arg(long, value_name = "CLASS")]
     deny: Option<Deny>,
-    /// Call a thread-safe subject from this many threads at once; only safety is then judged
-    #[arg(long, value_name = "N", default_value = "1")]
-    threads: NonZero<u8>,
-    /// How long one op of a foreign subject may take before it counts as a hang
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, default_value = "5s")]
-    timeout: Duration,
+    #[command(flatten)]
+    place: Place,
     /// How long one failure may be shrunk
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, default_value = "20s")]
     shrink_time: Duration,
@@ -97,7 +93,7 @@ impl Args {
             return Ok(list());
         }
         let loaded = self.effort.load(&self.subject.value)?;
-        self.effort.check(&self.subject.text, &loaded, self.policy.as_ref())
+        Ok(self.effort.check(&self.subject.text, &loaded, self.policy.as_ref())?.outcome)
     }
 }
 
@@ -109,6 +105,14 @@ fn list() -> Outcome {
     let rows: Vec<_> =
         subjects.iter().map(|(name, what)| json!({"name": name, "description": what})).collect();
     Outcome { held: true, text, json: json!({ "subjects": rows }) }
+}
+
+/// A campaign's result.
+pub struct Checked {
+    pub outcome: Outcome,
+    pub failures: Vec<Failure>,
+    pub seed: u64,
+    pub cases: u64,
 }
 
 /// A failure, and the file that holds it.
@@ -149,11 +153,7 @@ impl Saved {
 
 impl Effort {
     pub fn load(&self, subject: &SubjectName) -> Result<Loaded, CannotRun> {
-        subject.load(Options {
-            threads: self.threads.get().into(),
-            patience: self.timeout,
-            ..Purpose::Check.into()
-        })
+        subject.load(self.place.options(Purpose::Check))
     }
 
     /// Runs a campaign on a subject, and saves what it finds.
@@ -162,7 +162,7 @@ impl Effort {
         subject: &str,
         loaded: &Loaded,
         policy: Option<&Typed<Policy>>,
-    ) -> anyhow::Result<Outcome> {
+    ) -> anyhow::Result<Checked> {
         let named: Vec<_> = policy.iter().map(|policy| policy.value.clone()).collect();
         let plan = Plan { all_faults: self.faults == Faults::All, ..loaded.plan_under(&named) };
         // Small enough to retype, and for any reader of JSON.
@@ -220,6 +220,9 @@ impl Effort {
             ),
             _ => say!(text, "{verdict}{subject}: {ran}"),
         }
+        if let Some(card) = &loaded.card {
+            say!(text, "{}", field("card", &format!("{}, up to {} of it", card.name, card.share)));
+        }
         if held {
             describe_reach(&mut text, &plan, &report);
         }
@@ -232,6 +235,7 @@ impl Effort {
             "verdict": if held { "pass" } else { "fail" },
             "subject": subject,
             "policy": policy.map(|policy| &policy.text),
+            "card": loaded.card,
             "policies": plan.policies,
             "seed": seed,
             "cases": report.cases,
@@ -245,7 +249,8 @@ impl Effort {
             "cases_cut_short": report.reach.cut_short,
             "skipped": report.reach.skipped(),
         });
-        Ok(Outcome { held, text, json })
+        let failures = failures.into_iter().map(|saved| saved.failure).collect();
+        Ok(Checked { outcome: Outcome { held, text, json }, failures, seed, cases: report.cases })
     }
 
     fn campaign(&self, loaded: &Loaded, plan: &Plan, seed: u64) -> anyhow::Result<Report> {
@@ -270,9 +275,13 @@ impl Effort {
             seed,
             budget,
             shard: self.shard,
-            jobs: self
-                .jobs
-                .map_or(usual.jobs.div_ceil(self.threads.get().into()), |jobs| jobs.get().into()),
+            jobs: match loaded.card {
+                // The share of a card is for one case at a time.
+                Some(_) => 1,
+                None => self
+                    .jobs
+                    .map_or(usual.jobs.div_ceil(self.place.threads()), |jobs| jobs.get().into()),
+            },
             deny_efficiency: self.deny.is_some(),
             shrink_time: self.shrink_time,
             progress: &progress,
@@ -291,7 +300,8 @@ impl Effort {
     ) -> anyhow::Result<Vec<Saved>> {
         let mut failures = Vec::new();
         for path in saved::list(&self.out).with_context(|| self.out.display().to_string())? {
-            let trace = read_trace(&path)?;
+            let mut trace = read_trace(&path)?;
+            loaded.card.iter().for_each(|card| card.confine(&mut trace.setup));
             if !plan.covers(&trace.setup) {
                 continue;
             }
@@ -315,9 +325,12 @@ impl Effort {
 
     fn replay_command(&self, subject: &str, path: &Path) -> String {
         let path = path.to_string_lossy();
-        let threads = Some(self.threads.to_string()).filter(|threads| threads != "1");
-        let threads = threads.iter().flat_map(|threads| ["--threads", threads]);
-        let deny = self.deny.iter().flat_map(|_| ["--deny", "efficiency"]).chain(threads);
+        let place = self.place.arguments();
+        let deny = self
+            .deny
+            .iter()
+            .flat_map(|_| ["--deny", "efficiency"])
+            .chain(place.iter().map(String::as_str));
         output::command(
             ["allocheck", "replay", &path, "--subject", subject].into_iter().chain(deny),
         )

@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod gate;
 mod lab;
 mod options;
 mod output;
@@ -29,6 +30,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Check(check::Args),
+    Gate(gate::Args),
     Bench(bench::Args),
     #[command(flatten)]
     Lab(lab::Command),
@@ -49,6 +51,7 @@ fn main() -> ExitCode {
     let Cli { command, json } = Cli::parse();
     let outcome = match command {
         Command::Check(args) => args.run(),
+        Command::Gate(args) => args.run(),
         Command::Bench(args) => args.run(),
         Command::Lab(command) => command.run(),
         Command::Completions { shell } => Ok(completions(shell)),

@@ -1,10 +1,13 @@
 //! Arguments that several commands share.
 
+use std::num::NonZero;
 use std::path::Path;
 use std::str::FromStr;
+use std::time::Duration;
 
 use allocheck_model::sim::DeviceSpec;
 use allocheck_model::{Bytes, Trace};
+use allocheck_runner::{DeviceName, Options, Purpose};
 use anyhow::Context;
 
 /// A value with the text that it was typed as, which the output echoes.
@@ -27,6 +30,47 @@ impl<T: FromStr> FromStr for Typed<T> {
 pub enum Deny {
     /// Needless out-of-memory errors and needless growth
     Efficiency,
+}
+
+/// Where a subject runs, and how it is called.
+#[derive(clap::Args)]
+pub struct Place {
+    /// What is underneath: sim, or a real card as cuda[:N]
+    #[arg(long, default_value = "sim")]
+    device: Typed<DeviceName>,
+    /// The most to hold of a real card [default: a quarter of what is free, up to 8GiB]
+    #[arg(long, value_name = "SIZE")]
+    share: Option<Bytes>,
+    /// Call a thread-safe subject from this many threads at once; only safety is then judged
+    #[arg(long, value_name = "N", default_value = "1")]
+    threads: NonZero<u8>,
+    /// How long one op of a foreign subject may take before it counts as a hang
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, default_value = "5s")]
+    timeout: Duration,
+}
+
+impl Place {
+    pub fn threads(&self) -> usize {
+        self.threads.get().into()
+    }
+
+    pub fn options(&self, purpose: Purpose) -> Options {
+        Options {
+            threads: self.threads(),
+            patience: self.timeout,
+            device: self.device.value,
+            share: self.share,
+            ..purpose.into()
+        }
+    }
+
+    /// Those of its arguments that a failure needs in order to be repeated.
+    pub fn arguments(&self) -> Vec<String> {
+        let threads = (self.threads() > 1).then(|| format!("--threads={}", self.threads));
+        let device = (self.device.value != DeviceName::Sim)
+            .then(|| format!("--device={}", self.device.text));
+        threads.into_iter().chain(device).collect()
+    }
 }
 
 pub fn capacity(text: &str) -> anyhow::Result<Bytes> {

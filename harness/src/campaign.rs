@@ -112,7 +112,7 @@ pub struct Report {
     pub known: Vec<(&'static str, Failure)>,
 }
 
-/// What a violation means to the campaign. The first of each is kept.
+/// What a violation means to the campaign. Of each, the one that came earliest in its case is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Meaning {
     Failure,
@@ -127,7 +127,7 @@ struct Tally {
     /// Results that came in before an earlier case's.
     early: BTreeMap<u64, Result<Run, CannotRun>>,
     /// Each with the number of its case.
-    firsts: BTreeMap<Meaning, (u64, Failure)>,
+    examples: BTreeMap<Meaning, (u64, Failure)>,
     error: Option<CannotRun>,
 }
 
@@ -136,9 +136,9 @@ impl Campaign<'_> {
     pub fn run(&self, subject: &dyn Subject) -> Result<Report, CannotRun> {
         let no_policy = Plan::default();
         let plan = self.plan.unwrap_or(&no_policy);
-        let Tally { mut report, firsts, error, .. } = self.explore(subject, plan);
+        let Tally { mut report, examples, error, .. } = self.explore(subject, plan);
         error.map_or(Ok(()), Err)?;
-        for (meaning, (case, failure)) in firsts {
+        for (meaning, (case, failure)) in examples {
             (self.progress)(Progress::Shrinking(failure.violation.check));
             let failure = self.shrink(subject, plan, meaning, Some(case), failure);
             match meaning {
@@ -216,7 +216,7 @@ impl Campaign<'_> {
 
     /// Adds the results whose turn has come, and says whether the campaign is over.
     fn take_in_order(&self, tally: &mut Tally) -> bool {
-        while tally.error.is_none() && !tally.firsts.contains_key(&Meaning::Failure) {
+        while tally.error.is_none() && !tally.examples.contains_key(&Meaning::Failure) {
             let turn = tally.report.cases;
             let run = match tally.early.remove(&turn) {
                 None => return false,
@@ -232,10 +232,19 @@ impl Campaign<'_> {
             });
             let Some(trace) = &run.trace else { continue };
             for violation in run.violation.iter().chain(&run.findings) {
-                tally.firsts.entry(self.meaning(violation, trace)).or_insert_with(|| {
-                    let (violation, trace) = (violation.clone(), trace.clone());
-                    (self.case_number(turn), Failure { violation, trace, minimal: false })
-                });
+                let meaning = self.meaning(violation, trace);
+                if tally
+                    .examples
+                    .get(&meaning)
+                    .is_none_or(|(_, kept)| violation.step < kept.violation.step)
+                {
+                    let failure = Failure {
+                        violation: violation.clone(),
+                        trace: trace.clone(),
+                        minimal: false,
+                    };
+                    tally.examples.insert(meaning, (self.case_number(turn), failure));
+                }
             }
         }
         true

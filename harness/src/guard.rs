@@ -6,7 +6,7 @@ use std::sync::Once;
 
 use allocheck_model::sim::EndlessCalls;
 
-use crate::{Check, Violation};
+use crate::{CannotRun, Check, Violation};
 
 thread_local! {
     static IN_SUBJECT: Cell<bool> = const { Cell::new(false) };
@@ -42,4 +42,10 @@ pub(crate) fn guarded<T>(call: impl FnOnce() -> T) -> Result<T, Box<Violation>> 
             None => Check::Crash.broken(message),
         }
     })
+}
+
+/// A factory that lacks something of the machine's, such as a card, says so by unwinding with the reason.
+pub(crate) fn unless_it_cannot_run<T>(make: impl FnOnce() -> T) -> Result<T, CannotRun> {
+    let made = panic::catch_unwind(AssertUnwindSafe(make));
+    made.map_err(|payload| *payload.downcast().unwrap_or_else(|other| panic::resume_unwind(other)))
 }

@@ -61,6 +61,11 @@ impl ByAddress {
         Ok(())
     }
 
+    /// Whether a live block starts at `address`.
+    pub fn holds(&self, address: Address) -> bool {
+        self.handles.contains_key(&address)
+    }
+
     /// Notes that the block at `address` is in use on `stream` too.
     pub fn share(&mut self, address: Address, stream: StreamId) -> Result<(), InvalidPointer> {
         self.fast.share(or_null(self.handles.get(&address).copied(), address)?, stream);

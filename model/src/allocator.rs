@@ -210,6 +210,8 @@ pub struct Features {
     pub merges: bool,
     /// A request is served only from a segment of its own owner, kind and stream.
     pub separate_pools: bool,
+    /// Its memory and its streams are not the device's, so neither containment nor order can be judged.
+    pub own_memory: bool,
 }
 
 impl Features {
@@ -225,6 +227,7 @@ impl Features {
         alignment: Bytes(512),
         merges: true,
         separate_pools: true,
+        own_memory: false,
     };
 }
 
@@ -241,6 +244,7 @@ impl Default for Features {
             alignment: Bytes(256),
             merges: false,
             separate_pools: false,
+            own_memory: false,
         }
     }
 }

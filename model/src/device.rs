@@ -49,6 +49,15 @@ pub trait Device {
         None
     }
 
+    /// Makes the next call for memory or addresses give this address, or be refused if there is none.
+    /// It is how a simulated device is kept in step with a real one.
+    fn dictate(&mut self, _answer: Option<Address>) {}
+
+    /// Whether `span` is known to be usable memory.
+    fn is_mapped(&mut self, _span: Span) -> bool {
+        false
+    }
+
     /// The separate steps of [`map`](Self::map), where the device offers them.
     fn page_handles(&mut self) -> Option<&mut dyn PageHandles> {
         None

@@ -9,6 +9,7 @@ pub mod saved;
 mod subjects;
 
 pub use job::Runner;
+pub use subjects::card::{CardShare, DeviceName};
 pub use subjects::{Loaded, Options, Purpose, SubjectName, catalogue};
 
 /// The argument that makes the `allocheck` binary a worker.

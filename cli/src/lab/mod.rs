@@ -2,7 +2,7 @@
 
 mod compare;
 mod convert;
-mod files;
+pub mod files;
 mod replay;
 mod worst;
 

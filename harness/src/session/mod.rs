@@ -23,7 +23,7 @@ use allocheck_model::{
 pub use live::Live;
 
 use crate::check::Verdict;
-use crate::guard::{guarded, silence_subject_panics};
+use crate::guard::{guarded, silence_subject_panics, unless_it_cannot_run};
 use crate::{CannotRun, Check, Class, Factory, Reach, Reached, Run, Violation};
 use conformance::Lockstep;
 use efficiency::Efficiency;
@@ -74,8 +74,9 @@ impl Session {
     pub fn start(new: &Factory, setup: &Setup, length: usize) -> Result<Session, CannotRun> {
         silence_subject_panics();
         let mut device = SimDevice::new(&setup.device);
-        let (subject, crash) = match guarded(|| new(setup, &mut device)) {
-            Ok(subject) => (subject, None),
+        let (subject, crash) = match guarded(|| unless_it_cannot_run(|| new(setup, &mut device))) {
+            Ok(Ok(subject)) => (subject, None),
+            Ok(Err(cannot_run)) => return Err(cannot_run),
             Err(crash) => (Box::new(Stillborn) as Box<dyn Allocator>, Some(crash)),
         };
         let mut session = Session {
@@ -484,8 +485,19 @@ impl Session {
 
     fn note_checks_that_need_nothing(&mut self) {
         let always = Check::ALL.iter().take_while(|check| **check <= Check::Hang);
-        for &check in always.chain(&[Check::NeedlessGrowth]) {
-            self.reach().made(check);
+        let by_the_device = [
+            Check::Containment,
+            Check::LiveRelease,
+            Check::StreamOrder,
+            Check::DriverContract,
+            Check::NeedlessGrowth,
+        ];
+        self.safety_only = self.features.own_memory;
+        for check in always
+            .chain(&[Check::NeedlessGrowth])
+            .filter(|check| !(self.features.own_memory && by_the_device.contains(check)))
+        {
+            self.run.reach.made(*check);
         }
     }
 }

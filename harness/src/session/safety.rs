@@ -22,7 +22,7 @@ impl Session {
                 let evidence = format!("{} is not a multiple of {alignment}", span.address);
                 return Err(Check::Alignment.broken(evidence).at(span));
             }
-            block.region = self.region_holding(span)?;
+            block.region = if self.features.own_memory { span } else { self.region_holding(span)? };
         }
         let has_room = self.live.insert(block).map_err(|other| {
             let evidence = format!("the new block, {span}, overlaps a live one, {}", other.span);
@@ -30,7 +30,7 @@ impl Session {
         })?;
         self.reach().add(Reached::Splits, has_room);
         self.reach().add(Reached::HugeBlocks, span.size.0 > 4 * GIB);
-        if span.size == Bytes::ZERO {
+        if span.size == Bytes::ZERO || self.features.own_memory {
             return Ok(());
         }
         if let Some(other) = self.device.races_with(request.stream, span) {

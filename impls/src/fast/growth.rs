@@ -14,8 +14,8 @@ impl<S: Stats> Fast<S> {
         size: u64,
     ) -> Result<Handle, AllocError> {
         if !self.pools.capturing || self.tuning.rules.collects_in_capture {
- self.collect(device);
-}
+            self.collect(device);
+        }
         let mut found = self.grow(device, bin, size).or_else(|| self.borrow(bin, size));
         if found.is_none() && self.shed_oversize(device, bin, size) {
             found = self.grow(device, bin, size);
@@ -52,7 +52,8 @@ impl<S: Stats> Fast<S> {
         let lenders = self.pools.private.values().filter(|p| p.options.use_on_oom && p.uses > 0);
         let bins: Vec<_> =
             lenders.filter_map(|p| Some(p.pairs.get(&stream)?.for_kind(kind))).collect();
-        bins.into_iter().find_map(|bin| Some(Handle { block: self.take_cached(bin, size, false)?, bin }))
+        bins.into_iter()
+            .find_map(|bin| Some(Handle { block: self.take_cached(bin, size, false)?, bin }))
     }
 
     /// Records a new segment, and returns its one block, which is not filed anywhere yet.

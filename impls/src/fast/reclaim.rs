@@ -23,7 +23,9 @@ impl<S: Stats> Fast<S> {
     ) -> Vec<(BinId, BlockId)> {
         // Nothing smaller than the smallest segment or page can go back.
         let blocks = |bin: BinId| self.bins[bin.index()].in_order(&self.blocks, 2 << 20);
-        let all = self.bins_of(owner, kind).flat_map(|bin| blocks(bin).map(move |b| (bin, b)));
+        let mut bins: Vec<_> = self.bins_of(owner, kind).collect();
+        bins.sort_by_key(|bin| self.streams.rank(self.bins[bin.index()].home.stream));
+        let all = bins.into_iter().flat_map(|bin| blocks(bin).map(move |b| (bin, b)));
         all.filter(|(_, block)| wanted(*block)).collect()
     }
 

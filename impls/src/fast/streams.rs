@@ -16,6 +16,8 @@ pub(super) struct Streams {
     /// Pending blocks that still lack an event.
     unrecorded: Vec<Handle>,
     pending: usize,
+    /// Where each stream stands in the order of streams, if that is not by number.
+    ranks: Vec<u64>,
 }
 
 #[derive(Debug, Default)]
@@ -25,7 +27,15 @@ struct Sharing {
     events: u32,
 }
 
+fn rank(ranks: &[u64], stream: StreamId) -> u64 {
+    ranks.get(stream.0 as usize).copied().unwrap_or(stream.0.into())
+}
+
 impl Streams {
+    pub fn rank(&self, stream: StreamId) -> u64 {
+        rank(&self.ranks, stream)
+    }
+
     #[inline]
     pub fn has_pending(&self) -> bool {
         self.pending > 0
@@ -33,6 +43,12 @@ impl Streams {
 }
 
 impl<S: Stats> Fast<S> {
+    /// For a caller that numbers streams as it meets them: gives the next number its handle, by which
+    /// streams are ordered (R9).
+    pub fn rank_next_stream(&mut self, handle: u64) {
+        self.streams.ranks.push(handle);
+    }
+
     /// Notes that a live block is in use on `stream` too.
     pub fn share(&mut self, handle: Handle, stream: StreamId) {
         if handle == Handle::NULL || self.bins[handle.bin.index()].home.stream == stream {
@@ -68,11 +84,12 @@ impl<S: Stats> Fast<S> {
     }
 
     fn record(&mut self, device: &mut dyn Device, handle: Handle) {
-        let Streams { sharing, queues, unrecorded, .. } = &mut self.streams;
+        let Streams { sharing, queues, unrecorded, ranks, .. } = &mut self.streams;
         let Sharing { streams, events } = sharing.entry(handle.block).or_default();
         streams.retain(|&mut (stream, _)| {
             let recorded = device.record_event(stream).map(|event| {
-                let index = queues.binary_search_by_key(&stream, |(known, _)| *known);
+                let index = queues
+                    .binary_search_by_key(&rank(ranks, stream), |(known, _)| rank(ranks, *known));
                 let index = index.unwrap_or_else(|index| {
                     queues.insert(index, (stream, VecDeque::new()));
                     index

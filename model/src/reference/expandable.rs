@@ -78,7 +78,10 @@ impl Reference {
     fn reserve(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
         let (size, page) = (self.reservation(need.home.kind), self.page(need.home.kind));
         let span = Span::new(device.reserve(size).ok()?, size);
-        if self.family.rules().checks_reservation && need.size > size && device.unreserve(span).is_ok() {
+        if self.family.rules().checks_reservation
+            && need.size > size
+            && device.unreserve(span).is_ok()
+        {
             return None;
         }
         Some(self.heap.add(span, need.home, Some(page), BlockState::Unmapped))

@@ -8,8 +8,8 @@ impl Reference {
     /// R15: stops at the first step that yields a block. The cache is not searched again.
     pub(super) fn miss(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
         if self.family.rules().collects_in_capture || !self.owners.capturing() {
- self.collect_garbage(device);
-}
+            self.collect_garbage(device);
+        }
         if let Some(place) = self.grow(device, need).or_else(|| self.borrow(need)) {
             return Some(place);
         }

@@ -1,6 +1,5 @@
 //! The simulated driver's entry points: what each call checks, answers and logs.
 
-use super::script::Answer;
 use super::{Call, EndlessCalls, Misuse, Region, SimDevice, StreamOp};
 use crate::{
     Action, Address, Bytes, Device, DriverCall, DriverError, Event, MemoryInfo, PageHandle,
@@ -44,11 +43,8 @@ impl SimDevice {
 
     fn take_memory(&mut self, size: Bytes) -> Result<Address, DriverError> {
         self.enter(Call::Malloc)?;
-        let wanted = match self.script.answer(Action::SegmentAlloc, size) {
-            Answer::Refuse => return Err(DriverError::OutOfMemory),
-            Answer::Grant(address) => address,
-        };
-        if self.shares_a_page(size) {
+        let wanted = self.script.answer(Action::SegmentAlloc, size)?;
+        if self.shares_a_page(size) && self.script.dictated() == Ok(None) {
             return self.take_shared(size.up(MALLOC_ALIGNMENT), wanted);
         }
         self.take_pages(size, wanted)
@@ -149,7 +145,7 @@ impl Device for SimDevice {
             return self.illegal(DriverError::InvalidValue, what);
         }
         let wanted = self.script.reservation();
-        let taken = self.enter(Call::Reserve).and_then(|()| self.space.take(size, wanted));
+        let taken = self.enter(Call::Reserve).and_then(|()| self.space.take(size, wanted?));
         let span = Span::new(self.obtained(Bytes::ZERO, taken)?, size);
         self.regions.insert(span.address, Region { span, reservation: true });
         self.log(Action::Reserve, span);
@@ -177,10 +173,8 @@ impl Device for SimDevice {
         }
         let steps = [Call::Create, Call::Map, Call::SetAccess];
         let charged = steps.into_iter().try_for_each(|call| self.enter(call)).and_then(|()| {
-            match self.script.answer(Action::SegmentMap, span.size) {
-                Answer::Refuse => Err(DriverError::OutOfMemory),
-                Answer::Grant(_) => self.ledger.charge(span.size),
-            }
+            self.script.answer(Action::SegmentMap, span.size)?;
+            self.ledger.charge(span.size)
         });
         self.obtained(Bytes::ZERO, charged)?;
         self.pages.map_pooled(span);
@@ -240,6 +234,14 @@ impl Device for SimDevice {
         self.script.block
     }
 
+    fn dictate(&mut self, answer: Option<Address>) {
+        self.script.dictate(answer);
+    }
+
+    fn is_mapped(&mut self, span: Span) -> bool {
+        self.backs(span)
+    }
+
     fn page_handles(&mut self) -> Option<&mut dyn PageHandles> {
         Some(self)
     }
@@ -251,7 +253,10 @@ impl PageHandles for SimDevice {
             let what = format!("cuMemCreate of {size}, which is not whole pages");
             return self.illegal(DriverError::InvalidValue, what);
         }
-        let charged = self.enter(Call::Create).and_then(|()| self.ledger.charge(size));
+        let charged = self
+            .enter(Call::Create)
+            .and(self.script.dictated())
+            .and_then(|_| self.ledger.charge(size));
         self.obtained(Bytes::ZERO, charged)?;
         Ok(self.pages.create(size))
     }

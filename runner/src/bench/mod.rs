@@ -13,7 +13,6 @@ use allocheck_harness::CannotRun;
 use allocheck_model::{Bytes, GIB, Policy, Setup};
 use serde::Serialize;
 
-#[cfg(target_os = "linux")]
 pub(crate) use contenders::contender;
 pub(crate) use contenders::through_the_trait;
 pub use contenders::{Contender, fast, fast_locked, offset_allocator};
@@ -32,11 +31,12 @@ pub fn setup(policy: Option<Policy>) -> Setup {
     setup
 }
 
+/// A subject, and the policy that it is told if it can be.
+pub type Entrant<'a> = (&'a Loaded, Option<Policy>);
+
 /// How a comparison is run.
 #[derive(Clone, Debug)]
 pub struct Race {
-    /// The policy of the subjects that can be told one.
-    pub policy: Option<Policy>,
     /// How many times each subject is timed.
     pub rounds: usize,
     /// The longest that a subject warms up, and is then timed, in one round. Otherwise each is one pass.
@@ -76,30 +76,25 @@ impl Times {
 impl Race {
     fn timing(&self, workload: &Workload) -> Timing {
         let (slice, threads) = (self.slice, self.threads);
-        Timing {
-            policy: self.policy.clone(),
-            workload: workload.clone(),
-            slice,
-            threads,
-            each_op: false,
-        }
+        Timing { policy: None, workload: workload.clone(), slice, threads, each_op: false }
     }
 
     /// Each subject's times; none for one that cannot be called from that many threads.
     pub fn run(
         &self,
-        subjects: &[&Loaded],
+        entrants: &[Entrant],
         workload: &Workload,
         tick: &dyn Fn(),
     ) -> Result<Vec<Option<Times>>, CannotRun> {
-        let (timing, count) = (self.timing(workload), subjects.len());
+        let (mut timing, count) = (self.timing(workload), entrants.len());
         let mut times = vec![Some(Times(Vec::new())); count];
         // Each round starts with the next subject, so that none always runs on a cold or a hot core.
         for index in
             (0..self.rounds).flat_map(|round| (0..count).map(move |turn| (round + turn) % count))
         {
             if let Some(Times(rounds)) = &mut times[index] {
-                match subjects[index].subject.time(&timing)?.ns_per_op {
+                timing.policy.clone_from(&entrants[index].1);
+                match entrants[index].0.subject.time(&timing)?.ns_per_op {
                     Some(time) => rounds.push(time),
                     None => times[index] = None,
                 }
@@ -112,14 +107,16 @@ impl Race {
     /// Each subject's ops timed one by one.
     pub fn details(
         &self,
-        subjects: &[&Loaded],
+        entrants: &[Entrant],
         workload: &Workload,
     ) -> Result<Vec<Detail>, CannotRun> {
-        let timing = Timing { each_op: true, threads: 1, ..self.timing(workload) };
-        let kinds = detail::kinds(&setup(self.policy.clone()), workload)?;
-        subjects
-            .iter()
-            .map(|loaded| Ok(Detail::of(&loaded.subject.time(&timing)?, &kinds)))
-            .collect()
+        let mut timing = Timing { each_op: true, threads: 1, ..self.timing(workload) };
+        let kinds =
+            detail::kinds(&setup(entrants.first().and_then(|first| first.1.clone())), workload)?;
+        let detail = |(loaded, policy): &Entrant| {
+            timing.policy.clone_from(policy);
+            Ok(Detail::of(&loaded.subject.time(&timing)?, &kinds))
+        };
+        entrants.iter().map(detail).collect()
     }
 }

@@ -7,7 +7,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allocheck_harness::{Check, Class, Violation};
 use allocheck_model::policy::Settings;
-use allocheck_model::sim::Call;
 use allocheck_model::{Op, PoolId, StreamId, Trace};
 
 use crate::subjects::Known;
@@ -83,7 +82,7 @@ impl History {
             match op {
                 Op::Alloc { request, pool, .. } => {
                     history.last_request = request.size.0;
- history.streams.insert(request.stream);
+                    history.streams.insert(request.stream);
                     history.requested_beside_open_lender |=
                         lenders.iter().any(|pool| open.contains_key(pool));
                     history.expandable_in_pool |= policy.settings().expandable

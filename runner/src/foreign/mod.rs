@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use supervisor::serve;
 
 use crate::job::Local;
-use crate::subjects::Peer;
+use crate::subjects::{Peer, card};
 use crate::{Loaded, Options, SubjectName, bench};
 
 /// What a worker is to run.
@@ -31,6 +31,9 @@ enum Foreign {
     Bridge(LibraryFile),
     Program(String),
 }
+
+/// A subject, and the card that it is on.
+type Assignment = (Foreign, Option<u32>);
 
 fn cannot_run(error: LoadError) -> CannotRun {
     CannotRun(error.0)
@@ -46,7 +49,11 @@ impl From<&Peer> for Source {
     }
 }
 
-pub(crate) fn load(name: &SubjectName, options: Options) -> Result<Loaded, CannotRun> {
+pub(crate) fn load(
+    name: &SubjectName,
+    options: Options,
+    gpu: Option<u32>,
+) -> Result<Loaded, CannotRun> {
     let fixed = Plan { drawn: Vec::new(), limits: false, ..Plan::default() };
     let bridged = |bridge: &Bridge| {
         let file =
@@ -82,15 +89,22 @@ pub(crate) fn load(name: &SubjectName, options: Options) -> Result<Loaded, Canno
     // Either number reaches the first case with a crowd of blocks.
     let budget = Budget::Cases(if matches!(foreign, Foreign::Program(_)) { 1_600 } else { 6_000 });
     let loaded = match options.in_process {
-        true => Loaded::new(foreign.prepare()?, plan, options),
-        false => Loaded::new(pool::Workers::start(foreign, options.patience)?, plan, options),
+        true => Loaded::new(foreign.prepare(gpu)?, plan, options),
+        false => {
+            Loaded::new(pool::Workers::start((foreign, gpu), options.patience)?, plan, options)
+        }
     };
     Ok(Loaded { budget, known: known.unwrap_or(loaded.known), ..loaded })
 }
 
 impl Foreign {
     /// Does in this process what all cases share.
-    fn prepare(self) -> Result<Local, CannotRun> {
+    fn prepare(self, gpu: Option<u32>) -> Result<Local, CannotRun> {
+        gpu.map(|_| card::load_driver()).transpose()?;
+        Ok(card::on_card(self.allocators()?, gpu))
+    }
+
+    fn allocators(self) -> Result<Local, CannotRun> {
         let (file, loaded) = match self {
             Foreign::Program(command) => {
                 let allocators =

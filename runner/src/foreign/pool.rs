@@ -13,7 +13,7 @@ use allocheck_harness::{CannotRun, Check};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Foreign, wire};
+use super::{Assignment, wire};
 use crate::WORKER_ARGUMENT;
 use crate::job::{Host, Job, Reply};
 
@@ -22,7 +22,7 @@ const IMPATIENCE: u32 = 20;
 
 /// As many workers as there have been jobs at once.
 pub(super) struct Workers {
-    foreign: Foreign,
+    assignment: Assignment,
     patience: Duration,
     has_hung: AtomicBool,
     idle: Mutex<Vec<Worker>>,
@@ -34,7 +34,7 @@ struct Worker {
 }
 
 impl Worker {
-    fn start(foreign: &Foreign) -> Result<Worker, CannotRun> {
+    fn start(assignment: &Assignment) -> Result<Worker, CannotRun> {
         let spawn = || {
             let (socket, theirs) = UnixStream::pair()?;
             let mut command = Command::new(std::env::current_exe()?);
@@ -53,7 +53,7 @@ impl Worker {
         };
         let worker =
             spawn().map_err(|error| CannotRun(format!("cannot start a worker: {error}")))?;
-        worker.ask(foreign).map(|()| worker)
+        worker.ask(assignment).map(|()| worker)
     }
 
     fn ask<T: DeserializeOwned>(&self, question: &impl Serialize) -> Result<T, CannotRun> {
@@ -73,9 +73,9 @@ impl Drop for Worker {
 
 impl Workers {
     /// Starts the first worker, so that a subject that cannot be loaded is found out at once.
-    pub fn start(foreign: Foreign, patience: Duration) -> Result<Workers, CannotRun> {
-        let idle = Mutex::new(vec![Worker::start(&foreign)?]);
-        Ok(Workers { foreign, patience, has_hung: AtomicBool::new(false), idle })
+    pub fn start(assignment: Assignment, patience: Duration) -> Result<Workers, CannotRun> {
+        let idle = Mutex::new(vec![Worker::start(&assignment)?]);
+        Ok(Workers { assignment, patience, has_hung: AtomicBool::new(false), idle })
     }
 }
 
@@ -83,7 +83,7 @@ impl Host for Workers {
     fn perform(&self, job: &Job) -> Result<Reply, CannotRun> {
         let idle = || self.idle.lock().expect("nothing panics with the list in hand");
         let worker = idle().pop();
-        let worker = worker.map_or_else(|| Worker::start(&self.foreign), Ok)?;
+        let worker = worker.map_or_else(|| Worker::start(&self.assignment), Ok)?;
         let is_shrinking_a_hang = matches!(job, Job::Replay(_)) && self.has_hung.load(Relaxed);
         let patience = self.patience / if is_shrinking_a_hang { IMPATIENCE } else { 1 };
         let reply = worker.ask(&(patience, job))?;

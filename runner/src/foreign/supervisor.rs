@@ -20,7 +20,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, fork, setpgid};
 
 use super::journal::Journal;
-use super::{Foreign, wire};
+use super::{Assignment, wire};
 use crate::job::{Job, Local, Reply};
 
 /// How often a case is looked at, in milliseconds.
@@ -58,8 +58,8 @@ struct Supervisor {
 pub(crate) fn serve() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     dup2_stdin(File::open("/dev/null")?)?;
-    let foreign: Foreign = wire::decode(&wire::receive(&socket)?)?;
-    let prepared = foreign.prepare();
+    let (foreign, gpu): Assignment = wire::decode(&wire::receive(&socket)?)?;
+    let prepared = foreign.prepare(gpu);
     wire::send(&socket, &wire::encode(&prepared.as_ref().map(drop)))?;
     let Ok(local) = prepared else { return Ok(()) };
 

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use allocheck_cuda::DriverPool;
 use allocheck_harness::{Budget, Campaign, CannotRun, InProcess, Plan, Violation};
 use allocheck_impls::{Basic, Fast, Full, Locked};
 use allocheck_model::reference::model_of;
-use allocheck_model::{Policy, Trace};
+use allocheck_model::{Allocator, Bytes, Policy, Setup, Trace};
 use allocheck_planted::Planted;
 
 use super::SubjectName;
+use super::card::{CardShare, DeviceName, on_card};
 use super::sub_allocator::OffsetAllocator;
 use crate::bench;
 use crate::job::{Host, Local, MakeContender, Runner};
@@ -33,11 +35,16 @@ pub struct Options {
     pub in_process: bool,
     /// How long one op of a foreign subject may take.
     pub patience: Duration,
+    /// What is underneath it.
+    pub device: DeviceName,
+    /// The most that it may hold of a card, if not the usual share.
+    pub share: Option<Bytes>,
 }
 
 impl From<Purpose> for Options {
     fn from(purpose: Purpose) -> Options {
-        Options { purpose, threads: 1, in_process: false, patience: Duration::from_secs(5) }
+        let (patience, device) = (Duration::from_secs(5), DeviceName::Sim);
+        Options { purpose, threads: 1, in_process: false, patience, device, share: None }
     }
 }
 
@@ -54,12 +61,20 @@ pub struct Loaded {
     pub budget: Budget,
     /// Its listed faults.
     pub known: Box<Known>,
+    /// The card that it is on.
+    pub card: Option<CardShare>,
 }
 
 impl Loaded {
     pub(crate) fn new(host: impl Host + 'static, plan: Plan, options: Options) -> Loaded {
         let subject = Box::new(Runner { host: Box::new(host), threads: options.threads });
-        Loaded { subject, plan, budget: Campaign::default().budget, known: Box::new(|_, _| None) }
+        Loaded {
+            subject,
+            plan,
+            budget: Campaign::default().budget,
+            known: Box::new(|_, _| None),
+            card: None,
+        }
     }
 
     /// Its plan, with the policies that the user named in place of its own.
@@ -84,7 +99,20 @@ impl Loaded {
 impl SubjectName {
     /// Gets the subject ready. A real peer may first have to be fetched and its bridge built.
     pub fn load(&self, options: impl Into<Options>) -> Result<Loaded, CannotRun> {
-        let options = options.into();
+        let mut options = options.into();
+        if *self == SubjectName::CudaAsync && options.device == DeviceName::Sim {
+            options.device = DeviceName::Cuda(0);
+        }
+        let DeviceName::Cuda(gpu) = options.device else { return self.load_on(options, None) };
+        let card = CardShare::find(gpu, options.share)?;
+        let mut loaded = self.load_on(options, Some(gpu))?;
+        loaded.plan.largest_device = card.share;
+        // A case in a worker pays for a context of its own.
+        let cases = if loaded.budget == Campaign::default().budget { 1_000 } else { 100 };
+        Ok(Loaded { card: Some(card), budget: Budget::Cases(cases), ..loaded })
+    }
+
+    fn load_on(&self, options: Options, gpu: Option<u32>) -> Result<Loaded, CannotRun> {
         let mut plan = Plan::every_policy();
         let (allocators, contenders): (_, Option<Box<MakeContender>>) = match *self {
             SubjectName::Fast if options.purpose == Purpose::Replay => {
@@ -105,18 +133,35 @@ impl SubjectName {
                 (InProcess::new(move |setup, _| Planted::new(bug, setup)), None)
             }
             SubjectName::OffsetAllocator => {
-                plan = Plan { drawn: Vec::new(), limits: false, ..Plan::claiming("tlsf".parse().ok()) };
+                plan = Plan {
+                    drawn: Vec::new(),
+                    limits: false,
+                    ..Plan::claiming("tlsf".parse().ok())
+                };
                 (
                     InProcess::new(|setup, _| OffsetAllocator::new(setup)),
                     Some(Box::new(bench::offset_allocator)),
                 )
             }
+            SubjectName::CudaAsync => {
+                plan = Plan { drawn: Vec::new(), limits: false, ..Plan::default() };
+                let pool = move |setup: &Setup| {
+                    let pool = DriverPool::open(gpu.unwrap_or_default(), setup);
+                    pool.unwrap_or_else(|error| {
+                        std::panic::resume_unwind(Box::new(CannotRun(error.to_string())))
+                    })
+                };
+                let timed = move |setup: &Setup, device| {
+                    bench::contender(Box::new(pool(setup)) as Box<dyn Allocator>, device)
+                };
+                (InProcess::new(move |setup, _| pool(setup)), Some(Box::new(timed)))
+            }
             #[cfg(target_os = "linux")]
-            _ => return crate::foreign::load(self, options),
+            _ => return crate::foreign::load(self, options, gpu),
             #[cfg(not(target_os = "linux"))]
             _ => return Err(CannotRun("foreign allocators can only be run on Linux".into())),
         };
-        let loaded = Loaded::new(Local { allocators, contenders }, plan, options);
+        let loaded = Loaded::new(on_card(Local { allocators, contenders }, gpu), plan, options);
         Ok(if options.threads > 1 {
             Loaded { budget: Budget::Cases(3_000), ..loaded }
         } else {

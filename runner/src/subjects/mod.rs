@@ -1,5 +1,6 @@
 //! Subjects: how they are spelt, and what each is once it is loaded.
 
+pub(crate) mod card;
 mod loading;
 mod names;
 mod sub_allocator;

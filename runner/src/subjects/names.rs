@@ -20,6 +20,8 @@ pub enum SubjectName {
     Planted(Bug),
     /// The offset-allocator crate.
     OffsetAllocator,
+    /// The CUDA driver's own pool, which is only on a card.
+    CudaAsync,
     /// A shared library, with the names of its two functions if they were given.
     Library(PathBuf, Option<[String; 2]>),
     /// A shell command.
@@ -51,6 +53,7 @@ pub fn catalogue() -> Vec<(String, &'static str)> {
         ("exec:COMMAND", "A program that speaks the JSON-lines protocol."),
         ("torch", "PyTorch's own allocator: the installed one, torch@VERSION or torch:DIR."),
         ("rmm", "RMM's own pool: the installed one or 25.12, rmm@VERSION or rmm:DIR."),
+        ("cuda-async", "The CUDA driver's own pool; needs a card."),
         ("offset-allocator", "The Rust crate, over one range."),
     ];
     let planted = Bug::ALL.iter().map(|bug| (format!("planted:{bug}"), bug.description()));
@@ -79,6 +82,7 @@ impl FromStr for SubjectName {
             ("fast-locked", _) if rest.is_empty() => SubjectName::FastLocked,
             ("model", _) if rest.is_empty() => SubjectName::Model,
             ("offset-allocator", _) if rest.is_empty() => SubjectName::OffsetAllocator,
+            ("cuda-async", _) if rest.is_empty() => SubjectName::CudaAsync,
             ("planted", Some(bug)) => SubjectName::Planted(bug.parse().map_err(|_| unknown())?),
             ("lib", Some(rest)) => library(rest),
             ("exec", Some(command)) => SubjectName::Program(command.to_owned()),

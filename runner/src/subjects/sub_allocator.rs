@@ -32,8 +32,8 @@ impl Allocator for OffsetAllocator {
             return Ok(Allocation::NULL);
         }
         if request.size >= Request::TOO_LARGE {
- return Err(AllocError::TooLarge);
-}
+            return Err(AllocError::TooLarge);
+        }
         if self.heap.is_none() && self.size > Bytes::ZERO {
             self.base = device.malloc(self.size)?;
             self.heap = Some(offset_allocator::Allocator::new((self.size.0 / UNIT) as u32));

@@ -7,9 +7,8 @@ use std::sync::{LazyLock, Mutex, MutexGuard};
 use allocheck_model::{
     Address, Bytes, DriverError, Event, PageHandle, PageHandles, Span, StreamId,
 };
-use rangemap::RangeMap;
 
-use super::{LOANS, StreamHandle, names, unknown, with_device};
+use super::{LOANS, StreamHandle, contents, names, unknown, with_device};
 
 /// A status other than success. The runtime and the driver agree on these numbers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,8 +47,6 @@ struct Objects {
     spare_events: Vec<usize>,
     streams_made: u32,
     captures: u32,
-    /// The words that were written with a memset, by address.
-    contents: RangeMap<u64, u32>,
 }
 
 fn objects() -> MutexGuard<'static, Objects> {
@@ -108,8 +105,11 @@ pub(super) fn properties(out: Out<Properties>, index: c_int) -> Answer {
     only_device(index)?;
     let total = with_device(|device| device.memory_info().total.0);
     let mut properties = Properties { name: [0; _], total, rest: [0; _] };
-    properties.name[..9].copy_from_slice(b"simulated");
-    put(out, properties)
+    name(properties.name.first_chunk_mut()).and(put(out, properties))
+}
+
+pub(super) fn name(out: Out<[u8; 10]>) -> Answer {
+    put(out, *b"stand-in\0\0")
 }
 
 /// Only the virtual-memory calls are offered, of all that an attribute can announce.
@@ -157,28 +157,6 @@ pub(super) fn set_access(address: u64, size: u64) -> Answer {
 
 pub(super) fn unmap(address: u64, size: u64) -> Answer {
     Ok(with_device(|device| device.unmap(span(address, size)))?)
-}
-
-pub(super) fn fill_words(address: u64, word: u32, count: u64) -> Answer {
-    if count > 0 {
-        objects().contents.insert(address..span(address, count.saturating_mul(4)).end().0, word);
-    }
-    Ok(())
-}
-
-/// Only what a memset wrote can be read back. The rest reads as zeros.
-pub(super) fn read_words(host: *mut u32, address: u64, size: u64) -> Answer {
-    if host.is_null() || !host.is_aligned() || !(address | size).is_multiple_of(4) {
-        return Err(DriverError::NotSupported.into());
-    }
-    // SAFETY: the caller says that it has `size` bytes there, as it must for the real driver.
-    let words = unsafe { std::slice::from_raw_parts_mut(host, size as usize / 4) };
-    words.fill(0);
-    for (range, word) in objects().contents.overlapping(address..address + size) {
-        let index = |at: u64| (at.clamp(address, address + size) - address) as usize / 4;
-        words[index(range.start)..index(range.end)].fill(*word);
-    }
-    Ok(())
 }
 
 pub(super) fn create_event(out: Out<usize>) -> Answer {
@@ -255,10 +233,12 @@ pub(super) fn query_stream(stream: StreamHandle) -> Answer {
 }
 
 pub(super) fn wait_stream(stream: StreamHandle) -> Answer {
+    contents::finish(Some(stream));
     Ok(with_device(|device| device.wait_stream(stream.into()))?)
 }
 
 pub(super) fn wait_all() -> Answer {
+    contents::finish(None);
     Ok(with_device(|device| device.wait_all())?)
 }
 

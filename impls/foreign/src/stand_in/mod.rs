@@ -4,6 +4,7 @@
 //! A call that it does not know ends the case and is reported by name. It is never answered with success.
 
 mod calls;
+mod contents;
 mod elf;
 mod names;
 mod unknown;
@@ -119,14 +120,17 @@ pub(super) fn refused_a_call() -> bool {
 }
 
 fn with_device<T>(call: impl FnOnce(&mut dyn Device) -> T) -> T {
-    let result = catch_unwind(AssertUnwindSafe(|| match (LENT.get(), KEPT.get()) {
-        // SAFETY: it is lent to this thread, whose lender is waiting, and these calls do not nest.
+    // A lent device that calls CUDA itself reaches the one that is kept.
+    let lent = LENT.take();
+    let result = catch_unwind(AssertUnwindSafe(|| match (lent, KEPT.get()) {
+        // SAFETY: it is lent to this thread, whose lender is waiting, and this is the only pointer.
         (Some(mut device), _) => call(unsafe { device.as_mut() }),
         (None, Some(device)) => call(&mut **device.lock().expect("a panic ends the process")),
         (None, None) => exit::cannot_run(
             "the subject called CUDA from a thread of its own or between ops, which cannot be checked",
         ),
     }));
+    LENT.set(lent);
     result.unwrap_or_else(|panic| match panic.is::<EndlessCalls>() {
         true => exit::now(exit::ENDLESS_CALLS),
         false => exit::cannot_run("the simulated device panicked, which is a bug in allocheck"),

@@ -5,6 +5,7 @@
 use std::ffi::{c_char, c_int};
 
 use super::calls::*;
+use super::contents::{self, Work};
 use super::{REFUSED, StreamHandle};
 
 const CUDA_VERSION: c_int = 13_000;
@@ -51,8 +52,16 @@ const FUNCTIONS: &[(&str, *const ())] = functions! {
     cuMemMap: (address: u64, size: u64, offset: u64, handle: u64) => map(address, size, offset, handle);
     cuMemSetAccess: (address: u64, size: u64) => set_access(address, size);
     cuMemUnmap: (address: u64, size: u64) => unmap(address, size);
-    cuMemsetD32Async: (address: u64, word: u32, count: u64) => fill_words(address, word, count);
-    cuMemcpyDtoHAsync_v2: (host: *mut u32, address: u64, size: u64) => read_words(host, address, size);
+
+    cuMemsetD32Async: (address: u64, word: u32, count: u64, stream: StreamHandle)
+        => contents::queue(stream, Work::Fill { address, word, count });
+    cuMemcpyDtoHAsync_v2: (host: usize, address: u64, size: u64, stream: StreamHandle)
+        => contents::queue(stream, Work::Read { host, address, size });
+    cuStreamWaitValue32_v2: (stream: StreamHandle, host: usize, value: u32)
+        => contents::queue(stream, Work::WaitFor { host, value });
+    cuMemHostAlloc: (out: Out<usize>, size: usize) => contents::allocate_on_host(out, size);
+    cuMemHostGetDevicePointer_v2: (out: Out<usize>, host: usize) => put(out, host);
+    cuMemFreeHost: (host: usize) => contents::free_on_host(host);
 
     cudaEventCreate | cudaEventCreateWithFlags | cuEventCreate: (out: Out<usize>) => create_event(out);
     cudaEventDestroy | cuEventDestroy | cuEventDestroy_v2: (event: usize) => destroy_event(event);
@@ -78,12 +87,14 @@ const FUNCTIONS: &[(&str, *const ())] = functions! {
     cudaGetDeviceCount | cuDeviceGetCount: (out: Out<c_int>) => put(out, 1);
     cudaGetDevice | cuCtxGetDevice: (out: Out<c_int>) => put(out, 0);
     cudaSetDevice: (index: c_int) => only_device(index);
+    cuDeviceGetName: (out: Out<[u8; 10]>) => name(out);
     cuDeviceGet: (out: Out<c_int>, index: c_int) => only_device(index).and(put(out, index));
     cudaGetDeviceProperties | cudaGetDeviceProperties_v2: (out: Out<Properties>, index: c_int) => properties(out, index);
     cudaDeviceGetAttribute | cuDeviceGetAttribute: (out: Out<c_int>, which: c_int) => attribute(out, which);
     cudaDriverGetVersion | cudaRuntimeGetVersion | cuDriverGetVersion | nvmlSystemGetCudaDriverVersion_v2:
         (out: Out<c_int>) => put(out, CUDA_VERSION);
-    cuDevicePrimaryCtxRetain | cuCtxGetCurrent | cuCtxCreate | cuCtxCreate_v2 | cuCtxPopCurrent | cuCtxPopCurrent_v2:
+    cuDevicePrimaryCtxRetain | cuCtxGetCurrent | cuCtxCreate | cuCtxCreate_v2 | cuCtxPopCurrent | cuCtxPopCurrent_v2
+        | cuDeviceGetDefaultMemPool:
         (out: Out<usize>) => put(out, OPAQUE).or(Ok(()));
     cuGetErrorString | cuGetErrorName: (code: c_int, out: Out<*const c_char>) => put(out, error_name(code));
 
@@ -94,8 +105,8 @@ const FUNCTIONS: &[(&str, *const ())] = functions! {
     nvmlDeviceGetHandleByPciBusId_v2: (_: *const c_char, out: Out<usize>) => put(out, OPAQUE);
     nvmlDeviceGetComputeRunningProcesses: (_: usize, count: Out<u32>) => put(count, 0);
 
-    // With one device, one context and no kernels, these have nothing to do.
-    cuInit | cuCtxSetCurrent | cuCtxPushCurrent | cuCtxPushCurrent_v2 | cuDevicePrimaryCtxRelease_v2
+    // With one device, one context, no cache and no kernels, these have nothing to do.
+    cuInit | cuMemPoolSetAttribute | cuCtxSetCurrent | cuCtxPushCurrent | cuCtxPushCurrent_v2 | cuDevicePrimaryCtxRelease_v2
         | cudaStreamDestroy | cuStreamDestroy | cuStreamDestroy_v2 | cudaThreadExchangeStreamCaptureMode
         | __cudaRegisterFatBinary | __cudaRegisterFatBinaryEnd | __cudaUnregisterFatBinary
         | __cudaRegisterFunction | __cudaRegisterVar | nvmlInit_v2 | nvmlDeviceGetGpuFabricInfoV: () => Ok(());

@@ -1,0 +1,125 @@
+//! `allocheck gate`.
+
+use std::path::PathBuf;
+
+use allocheck_lab::workloads;
+use allocheck_model::Policy;
+use allocheck_runner::SubjectName;
+use allocheck_runner::bench::Workload;
+use allocheck_runner::gate::{self, Findings, Side, Thresholds};
+use anyhow::ensure;
+use serde_json::json;
+
+use crate::check::{Checked, Effort};
+use crate::lab::files;
+use crate::options::{Typed, read_trace};
+use crate::output::Outcome;
+
+/// Cases in the search for a difference, as a share of those in the campaign.
+const DIFFERENCE_SHARE: u64 = 8;
+
+/// Fail if a change made an allocator wrong, fatter or slower
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  allocheck gate lib:old/liballoc.so lib:new/liballoc.so traces/*.pickle --summary gate.md
+  allocheck gate torch@2.11 torch@2.16")]
+pub struct Args {
+    /// The subject before the change
+    old: Typed<SubjectName>,
+    /// The subject after it, which must pass the checks
+    new: Typed<SubjectName>,
+    /// Traces to compare memory and speed on, besides the built-in workloads
+    traces: Vec<PathBuf>,
+    /// The policy that both claim
+    #[arg(long)]
+    policy: Option<Typed<Policy>>,
+    /// Fail if the two behave differently at all
+    #[arg(long)]
+    same_placement: bool,
+    /// By how much peak reserved may grow
+    #[arg(long, value_name = "PERCENT", value_parser = percent, default_value = "2%")]
+    max_growth: f64,
+    /// By how much an op may be slower, beyond the noise
+    #[arg(long, value_name = "PERCENT", value_parser = percent, default_value = "25%")]
+    max_slowdown: f64,
+    /// Also write the Markdown summary to this file
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
+    #[command(flatten)]
+    effort: Effort,
+}
+
+fn percent(text: &str) -> anyhow::Result<f64> {
+    let percent: f64 = text.trim_end_matches('%').trim().parse()?;
+    ensure!(percent >= 0.0, "it cannot be negative");
+    Ok(percent / 100.0)
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<Outcome> {
+        self.summary.iter().try_for_each(|summary| files::check_output(summary, &self.traces))?;
+        let traces =
+            self.traces.iter().map(|path| Ok((path.display().to_string(), read_trace(path)?)));
+        let traces = traces.collect::<anyhow::Result<Vec<_>>>()?;
+        let loaded = [self.effort.load(&self.old.value)?, self.effort.load(&self.new.value)?];
+        let claimed = self.policy.as_ref().map(|policy| policy.value.clone());
+        let sides = [(&self.old, &loaded[0]), (&self.new, &loaded[1])].map(|(name, loaded)| Side {
+            name: &name.text,
+            loaded,
+            policy: claimed.clone().or(loaded.usual_policy()),
+        });
+        let thresholds = Thresholds {
+            memory: self.max_growth,
+            slowdown: self.max_slowdown,
+            same_placement: self.same_placement,
+        };
+
+        let Checked { outcome: checked, failures, seed, cases } =
+            self.effort.check(&self.new.text, &loaded[1], self.policy.as_ref())?;
+        let difference =
+            gate::shortest_difference(&sides, seed, (cases / DIFFERENCE_SHARE).clamp(200, 2_000))?;
+        let mut findings = Findings { failures, difference, ..Findings::default() };
+        for (name, trace) in traces.iter().cloned().chain(
+            workloads::catalogue()
+                .filter_map(|(name, _)| Some((name.to_owned(), workloads::named(name).ok()?))),
+        ) {
+            findings.memory.push(gate::memory(&sides, &name, &trace)?);
+        }
+        if findings.failures.is_empty() && findings.memory.iter().all(|row| row.violation.is_none())
+        {
+            let standard = Workload::STANDARD[..2].iter().filter_map(|name| Workload::named(name));
+            for workload in standard.chain(
+                traces.into_iter().filter_map(|(name, trace)| Workload::from_trace(&name, trace)),
+            ) {
+                findings.speed.push(gate::speed(&sides, &workload, thresholds)?);
+            }
+        }
+
+        let reasons = findings.reasons(thresholds);
+        let page = gate::markdown(
+            &sides,
+            &findings,
+            &reasons,
+            &anstream::adapter::strip_str(&checked.text).to_string(),
+        );
+        if let Some(path) = &self.summary {
+            files::write(path, page.as_bytes())?;
+        }
+        let difference = findings.difference.as_ref().map(|difference| {
+            let answers = difference.violation.answers.as_ref().map(|[old, new]| json!({"old": old, "new": new}));
+            json!({"ops": difference.trace.ops.len(), "trace": difference.trace, "answers": answers})
+        });
+        let json = json!({
+            "verdict": if reasons.is_empty() { "pass" } else { "fail" },
+            "reasons": reasons,
+            "old": self.old.text,
+            "new": self.new.text,
+            "policy": self.policy.as_ref().map(|policy| &policy.text),
+            "check": checked.json,
+            "difference": difference,
+            "memory": findings.memory,
+            "speed": findings.speed,
+        });
+        Ok(Outcome { held: reasons.is_empty(), text: page, json })
+    }
+}

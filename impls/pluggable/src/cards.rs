@@ -1,0 +1,118 @@
+//! One allocator for each card, behind a lock of its own.
+
+use std::ffi::c_int;
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use allocheck_cuda::CudaDevice;
+use allocheck_impls::ByAddress;
+use allocheck_model::policy::Family;
+use allocheck_model::{Address, Bytes, Device, Policy, Setup, StreamId};
+
+/// As many as PyTorch can have.
+const MOST_CARDS: usize = 120;
+
+static CARDS: [OnceLock<Result<Mutex<Card>, String>>; MOST_CARDS] = [const { OnceLock::new() }; _];
+
+/// The policy and the limit, if they were set.
+static CONFIGURED: Mutex<Option<(Policy, Option<Bytes>)>> = Mutex::new(None);
+
+pub(crate) struct Card {
+    pub allocator: ByAddress,
+    device: CudaDevice,
+    streams: u32,
+}
+
+fn parse(policy: &str) -> Result<Policy, String> {
+    match policy.parse::<Policy>().map_err(|error| error.to_string())? {
+        policy if Family::ALL.contains(&policy.family()) => Ok(policy),
+        policy => Err(format!("the fast allocator does not have the policy `{policy}`")),
+    }
+}
+
+pub(crate) fn configure(policy: &str, limit: Option<Bytes>) -> Result<(), String> {
+    let policy = parse(policy)?;
+    *CONFIGURED.lock().expect("nothing panics with it in hand") = Some((policy, limit));
+    Ok(())
+}
+
+/// `ALLOCHECK_POLICY`, or else PyTorch's policy with the settings that PyTorch would read (R44).
+fn policy_of_the_environment() -> Result<Policy, String> {
+    let conf = || {
+        ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
+            .into_iter()
+            .find_map(|name| std::env::var(name).ok())
+    };
+    parse(
+        &std::env::var("ALLOCHECK_POLICY")
+            .unwrap_or_else(|_| format!("pytorch,{}", conf().unwrap_or_default())),
+    )
+}
+
+fn start(gpu: u32) -> Result<Mutex<Card>, String> {
+    let configured = CONFIGURED.lock().expect("nothing panics with it in hand").clone();
+    let (policy, limit) =
+        configured.map_or_else(|| policy_of_the_environment().map(|policy| (policy, None)), Ok)?;
+    let mut device = CudaDevice::open(gpu).map_err(|error| error.to_string())?;
+    let mut setup = Setup { limit, ..Setup::under(policy) };
+    setup.device.capacity = device.memory_info().total;
+    Ok(Mutex::new(Card { allocator: ByAddress::new(&setup), device, streams: 0 }))
+}
+
+/// A card whose allocator has panicked is not used again, since its books may be wrong.
+fn lock(card: &'static Result<Mutex<Card>, String>) -> Result<MutexGuard<'static, Card>, String> {
+    card.as_ref()?.lock().map_err(|_| "the allocheck allocator panicked earlier".into())
+}
+
+/// The card with this index, which is started at its first use.
+#[inline]
+pub(crate) fn open(index: c_int) -> Result<MutexGuard<'static, Card>, String> {
+    let slot = CARDS.get(index as usize).ok_or_else(|| format!("there is no card {index}"))?;
+    lock(slot.get_or_init(|| start(index as u32)))
+}
+
+/// The cards that have been used, each locked in its turn.
+pub(crate) fn opened() -> impl Iterator<Item = MutexGuard<'static, Card>> {
+    CARDS.iter().filter_map(|slot| lock(slot.get()?).ok())
+}
+
+impl Card {
+    #[inline]
+    fn stream(&mut self, handle: usize) -> StreamId {
+        let stream = self.device.adopt_stream(handle);
+        if stream.0 == self.streams {
+            self.streams += 1;
+            self.allocator.fast().rank_next_stream(handle as u64);
+        }
+        stream
+    }
+
+    #[inline]
+    pub fn allocate(&mut self, size: Bytes, handle: usize) -> Result<Address, String> {
+        let stream = self.stream(handle);
+        // The default stream cannot be captured, so the usual request is spared the question.
+        if handle != 0 && self.device.is_capturing(stream) == Ok(true) {
+            return Err("the allocheck allocator does not support CUDA graph capture: a graph would go on \
+                        using blocks that are handed out again. Use PyTorch's own allocator for graphs."
+                .into());
+        }
+        let block = self.allocator.allocate(&mut self.device, size, stream);
+        block.map(|block| block.address).map_err(|error| error.to_string())
+    }
+
+    #[inline]
+    pub fn release(&mut self, block: Address) -> Result<(), String> {
+        self.allocator.release(&mut self.device, block).map_err(|error| error.to_string())
+    }
+
+    /// Says whether the block is this card's.
+    pub fn share(&mut self, block: Address, handle: usize) -> bool {
+        self.allocator.holds(block) && {
+            let stream = self.stream(handle);
+            self.allocator.share(block, stream).is_ok()
+        }
+    }
+
+    pub fn empty_cache(&mut self) {
+        self.allocator.fast().flush(&mut self.device, None);
+    }
+}

@@ -1,0 +1,115 @@
+//! Searches for the shortest trace on which two subjects behave differently.
+
+use std::time::{Duration, Instant};
+
+use allocheck_harness::shrink::shrink;
+use allocheck_harness::{Answer, Campaign, CannotRun, Check, Failure, Plan, Violation, trace_of};
+use allocheck_model::policy::Key;
+use allocheck_model::{DriverCall, Op, Policy, Trace};
+
+use super::Side;
+
+/// Longer cases add little to a search for something short.
+const LONGEST_TAPE: usize = 5_000;
+
+/// The first few differences are all shrunk, since they may have different causes.
+const CANDIDATES: usize = 3;
+
+fn describe(answer: &Answer) -> String {
+    let block = match &answer.block {
+        Some(Ok((address, _))) => format!("{address}; "),
+        Some(Err(_)) => "out of memory; ".to_owned(),
+        None => String::new(),
+    };
+    format!("{block}driver calls: {}", DriverCall::list(&answer.calls))
+}
+
+/// The first op that the sides answer with another address, another outcome or other driver calls.
+fn difference(sides: &[Side; 2], trace: &Trace) -> Result<Option<Violation>, CannotRun> {
+    let [old, new] =
+        sides.each_ref().map(|side| side.loaded.subject.transcribe(&side.own_version_of(trace)));
+    let (old, new) = (old?, new?);
+    // What a side does once it has broken a check is a fault, not a policy.
+    let sound = [&old, &new]
+        .map(|side| side.violation.as_ref().map_or(usize::MAX, |violation| violation.step));
+    let address = |answer: &Answer| {
+        answer.block.as_ref().map(|block| block.as_ref().ok().map(|block| block.0))
+    };
+    let mut pairs = old
+        .answers
+        .iter()
+        .zip(&new.answers)
+        .enumerate()
+        .take(sound[0].min(sound[1]).saturating_add(1));
+    Ok(pairs.find(|(_, (a, b))| address(a) != address(b) || a.calls != b.calls).map(
+        |(step, (old, new))| Violation {
+            step,
+            answers: Some([describe(old), describe(new)]),
+            ..*Check::Placement.broken("the two answer differently")
+        },
+    ))
+}
+
+/// Tries `cases` cases of requests, frees, uses and flushes, on the settings that both sides have. They
+/// come first with none: those are the differences that matter to everyone.
+pub fn shortest_difference(
+    sides: &[Side; 2],
+    seed: u64,
+    cases: u64,
+) -> Result<Option<Failure>, CannotRun> {
+    let has = |side: &Side, key: &Key| {
+        side.loaded.plan.drawn.contains(key)
+            && side.policy.as_ref().is_some_and(|p| p.family().rules().keys.contains(key))
+    };
+    let mut common = sides[1].loaded.plan.drawn.clone();
+    common.retain(|key| sides.iter().all(|side| has(side, key)));
+    let limits = sides.iter().all(|side| side.loaded.plan.limits && side.policy.is_some());
+    let base = Plan {
+        limits,
+        ..Plan::claiming([sides[1].policy.clone().unwrap_or_else(Policy::default)])
+    };
+    let campaign = Campaign { seed, ..Campaign::default() };
+
+    for (drawn, with_pools) in [(Vec::new(), false), (common, true)] {
+        let (plan, mut found) = (Plan { drawn, ..base.clone() }, Vec::new());
+        for tape in (0..cases.div_ceil(2))
+            .map(|case| campaign.tape(case))
+            .filter(|tape| tape.len() <= LONGEST_TAPE)
+        {
+            let mut trace = trace_of(&plan, &tape)?;
+            if !with_pools {
+                trace.ops.retain_mut(without_pools);
+            }
+            if let Some(violation) = difference(sides, &trace)? {
+                let started = Instant::now();
+                let mut judge = |trace: &Trace| difference(sides, trace).ok().flatten();
+                let failure = Failure { violation, trace, minimal: false };
+                found.push(shrink(failure, &[], &mut judge, &|| {
+                    started.elapsed() > Duration::from_secs(10)
+                }));
+            }
+            if found.len() == CANDIDATES {
+                break;
+            }
+        }
+        if let Some(shortest) = found.into_iter().min_by_key(|failure| failure.trace.ops.len()) {
+            return Ok(Some(shortest));
+        }
+    }
+    Ok(None)
+}
+
+fn without_pools(op: &mut Op) -> bool {
+    if let Op::Alloc { pool, .. } = op {
+        *pool = Default::default();
+    }
+    !matches!(
+        op,
+        Op::Pool(..)
+            | Op::Enter(_)
+            | Op::Capture(..)
+            | Op::Leave(_)
+            | Op::Release(_)
+            | Op::EmptyCache(Some(_))
+    )
+}

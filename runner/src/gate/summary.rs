@@ -1,0 +1,81 @@
+//! The gate's result in Markdown, which reads as well in a terminal as on a pull request.
+
+use allocheck_harness::Failure;
+
+use super::{Findings, MemoryRow, Side, SpeedRow};
+
+/// A user's text, with nothing in it that Markdown or HTML would act on.
+fn text(raw: &str) -> String {
+    let escape = |c: char| match c {
+        _ if c.is_control() => " ".to_owned(),
+        '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '&' | '~' | '$' => format!("\\{c}"),
+        _ => c.to_string(),
+    };
+    raw.chars().map(escape).collect()
+}
+
+/// A block of code that nothing inside can end.
+fn indented(code: &str) -> String {
+    code.lines().map(|line| format!("    {line}").trim_end().to_owned() + "\n").collect()
+}
+
+fn difference(sides: &[Side; 2], Failure { violation, trace, .. }: &Failure) -> String {
+    let header =
+        trace.header().into_iter().filter(|line| !line.starts_with("policy") || line.contains(','));
+    let lines: Vec<_> = header.chain(trace.ops.iter().map(|op| trace.line(op))).collect();
+    let answers = sides.iter().zip(violation.answers.iter().flatten());
+    let answers: String =
+        answers.map(|(side, answer)| format!("- {}: {}\n", text(side.name), answer)).collect();
+    format!(
+        "They answer the last of these {} ops differently:\n\n{}\n{answers}",
+        trace.ops.len(),
+        indented(&lines.join("\n"))
+    )
+}
+
+/// The summary. `checked` says what the new side's campaign ran.
+pub fn markdown(
+    sides: &[Side; 2],
+    findings: &Findings,
+    reasons: &[String],
+    checked: &str,
+) -> String {
+    let [old, new] = sides.each_ref().map(|side| text(side.name));
+    let mut page = format!(
+        "## Gate: {}\n\nOld: {old}. New: {new}.\n\n",
+        if reasons.is_empty() { "pass" } else { "fail" }
+    );
+    page.extend(reasons.iter().map(|reason| format!("- {}\n", text(&reason.replace('`', "")))));
+    page += if reasons.is_empty() { "### Checks\n\n" } else { "\n### Checks\n\n" };
+    page += &indented(checked);
+
+    page += "\n### Behaviour\n\n";
+    page += &findings
+        .difference
+        .as_ref()
+        .map_or("No difference was found.\n".to_owned(), |found| difference(sides, found));
+
+    page += "\n### Peak reserved\n\n| Trace | Old | New | Change | OOMs |\n|---|--:|--:|--:|--:|\n";
+    for MemoryRow { trace, peak_reserved: [old, new], ooms, .. } in &findings.memory {
+        let change = 100.0 * (new.0 as f64 - old.0 as f64) / old.0.max(1) as f64;
+        let [old, new] = [old, new].map(|size| size.approximate());
+        page += &format!(
+            "| {} | {old} | {new} | {change:+.1}% | {} → {} |\n",
+            text(trace),
+            ooms[0],
+            ooms[1]
+        );
+    }
+
+    if findings.speed.is_empty() {
+        return page + "\n### Speed\n\nSkipped, since a check has failed.\n";
+    }
+    page += "\n### Speed\n\n| Workload | Old ns/op | New ns/op | Ratio | At least |\n|---|--:|--:|--:|--:|\n";
+    for SpeedRow { workload, ns_per_op: [old, new], ratio, ratio_at_least } in &findings.speed {
+        page += &format!(
+            "| {} | {old:.1} | {new:.1} | {ratio:.2} | {ratio_at_least:.2} |\n",
+            text(workload)
+        );
+    }
+    page
+}

@@ -1,0 +1,104 @@
+//! Puts a subject on a real card.
+
+use std::str::FromStr;
+use std::sync::{Arc, Mutex};
+
+use allocheck_cuda::{Card, Corruption, CudaDevice, OnCard};
+use allocheck_harness::{CannotRun, Check, InProcess, Violation};
+use allocheck_model::{Bytes, Device, GIB, Setup};
+use serde::{Deserialize, Serialize};
+
+use crate::job::Local;
+
+/// Unless told otherwise, a run keeps to this part of what is free, and to no more than this.
+const USUAL_SHARE: (u64, Bytes) = (4, Bytes(8 * GIB));
+
+/// Makes `--device cuda` use the stand-in driver, so that the code for real cards runs with none.
+const STAND_IN_VARIABLE: &str = "ALLOCHECK_STAND_IN_CARD";
+
+/// What is underneath a subject.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DeviceName {
+    /// The simulated device alone.
+    #[default]
+    Sim,
+    /// The card with this index.
+    Cuda(u32),
+}
+
+impl FromStr for DeviceName {
+    type Err = CannotRun;
+
+    fn from_str(text: &str) -> Result<DeviceName, CannotRun> {
+        match (text, text.strip_prefix("cuda:").map(str::parse)) {
+            ("sim", _) => Ok(DeviceName::Sim),
+            ("cuda", _) => Ok(DeviceName::Cuda(0)),
+            (_, Some(Ok(gpu))) => Ok(DeviceName::Cuda(gpu)),
+            _ => Err(CannotRun("a device is sim, cuda or cuda:N".into())),
+        }
+    }
+}
+
+/// A card, and how much of it a run may use.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct CardShare {
+    /// Its index.
+    pub gpu: u32,
+    /// Its name.
+    pub name: String,
+    /// The most that is held on it at once.
+    pub share: Bytes,
+}
+
+/// Makes sure that it is the driver that the card's code finds, whatever is loaded later.
+pub(crate) fn load_driver() -> Result<(), CannotRun> {
+    #[cfg(target_os = "linux")]
+    if std::env::var_os(STAND_IN_VARIABLE).is_some() {
+        use allocheck_foreign::stand_in;
+        stand_in::keep(Box::new(crate::bench::SharedDevice::new(&crate::bench::setup(None))));
+        stand_in::install(&Default::default()).map_err(|error| CannotRun(error.0))?;
+    }
+    allocheck_cuda::load_driver().map_err(|error| CannotRun(error.to_string()))
+}
+
+impl CardShare {
+    pub(crate) fn find(gpu: u32, share: Option<Bytes>) -> Result<CardShare, CannotRun> {
+        load_driver()?;
+        let mut card = CudaDevice::open(gpu).map_err(|error| CannotRun(error.to_string()))?;
+        let free = card.memory_info().free;
+        let share = share.unwrap_or(Bytes(free.0 / USUAL_SHARE.0).min(USUAL_SHARE.1)).min(free);
+        Ok(CardShare { gpu, name: card.name(), share: share.down(Bytes::mib(2)) })
+    }
+
+    /// Holds a setup to the share. The total that its policy sees stays as it was.
+    pub fn confine(&self, setup: &mut Setup) {
+        let beyond = setup.device.capacity.saturating_sub(self.share);
+        setup.device.capacity -= beyond;
+        setup.device.context += beyond;
+    }
+}
+
+fn report(corruption: Corruption) -> ! {
+    let violation = Violation {
+        focus: Some(corruption.block),
+        ..*Check::Overlap.broken(corruption.to_string())
+    };
+    std::panic::resume_unwind(Box::new(violation))
+}
+
+/// The same allocators, on the card if there is one. A card is opened at the first case, so a fork gets its own.
+pub(crate) fn on_card(local: Local, gpu: Option<u32>) -> Local {
+    let Some(gpu) = gpu else { return local };
+    let idle: Arc<Mutex<Vec<Card>>> = Arc::default();
+    let allocators = InProcess::new(move |setup, device: &mut dyn Device| {
+        let (idle, spare) =
+            (Arc::clone(&idle), idle.lock().expect("nothing panics with it in hand").pop());
+        let card = spare.map_or_else(|| Card::open(gpu), Ok);
+        let card = card.unwrap_or_else(|error| {
+            std::panic::resume_unwind(Box::new(CannotRun(error.to_string())))
+        });
+        let done = move |card| idle.lock().expect("nothing panics with it in hand").push(card);
+        OnCard::new(card, device, |device| local.allocators.factory()(setup, device), report, done)
+    });
+    Local { allocators, contenders: local.contenders }
+}
