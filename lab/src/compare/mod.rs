@@ -160,6 +160,12 @@ impl Comparison {
             let Replay { matched, recorded, .. } = own.replay;
             notes.push(format!("the recorded policy reproduces {matched} of {recorded} addresses"));
         }
+        let card = self.what_if.setup().device.capacity;
+        let takes_all =
+            |row: &Row| row.driver_calls == 1 && row.roomy_peak_reserved + Bytes::mib(2) > card;
+        for (name, _) in self.rows.iter().filter(|(_, row)| takes_all(row)) {
+            notes.push(format!("{name} takes the whole card at once, so go by its smallest card"));
+        }
         if let Some(search) =
             self.rows.iter().map(|(_, row)| row.smallest_card).min_by_key(|s| s.exhaustive)
         {

@@ -26,8 +26,8 @@ const SETTINGS: [&str; 13] = [
 const UNDER_A_LIMIT: [&str; 2] =
     ["garbage_collection_threshold:0.6", "garbage_collection_threshold:0.8"];
 
-/// Sizes within this share of each other count as equal: a rerun of a job differs by as much.
-const TIE: f64 = 0.005;
+/// Sizes within this share of each other count as equal, so that luck on one card does not decide.
+const TIE: f64 = 0.01;
 
 /// The trace's own policy, a sweep of PyTorch's settings, `documented` and the peers, with their names.
 pub fn useful_policies(setup: &Setup) -> Vec<(String, Policy)> {
@@ -45,16 +45,19 @@ pub fn useful_policies(setup: &Setup) -> Vec<(String, Policy)> {
     own.cloned().into_iter().chain(rest).map(named).collect()
 }
 
-/// The PyTorch policy with the fewest failures, then the smallest card, then the lowest peak,
-/// then the fewest settings.
+/// The PyTorch policy with the fewest failures, then the smallest card, then the lowest peak on a
+/// roomy one, then the fewest settings.
 pub fn best_settings<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Option<&'a Row> {
     let is_pytorch = |row: &&Row| row.policy.as_ref().is_some_and(|p| p.family().is_pytorch());
     let mut rows: Vec<&Row> = rows.into_iter().filter(is_pytorch).collect();
     let measures: [fn(&Row) -> u64; 3] = [
         |row| row.replay.ooms,
         |row| row.smallest_card.capacity.unwrap_or(Bytes(u64::MAX)).0,
-        // The recorded run may have started with more than a what-if does.
-        |row| if row.is_recorded { row.reserved_range[0].0 } else { row.peak.reserved.0 },
+        // A recorded run may start with a cache that no what-if has.
+        |row| match row.is_recorded && row.roomy_peak_reserved == row.peak.reserved {
+            true => row.reserved_range[0].0,
+            false => row.roomy_peak_reserved.0,
+        },
     ];
     for measure in measures {
         let least = rows.iter().map(|row| measure(row)).min()?;

@@ -317,7 +317,7 @@ impl Teller<'_> {
     fn request(&mut self, entry: &Entry, pool: PoolId, answer: Expect, line: u32) -> AllocId {
         let mut flushes = entry.event == Event::Oom;
         if !self.calls.is_empty() {
-            let explicit = self.explicit_releases(entry);
+            let explicit = self.explicit_releases(entry, pool);
             if explicit > 0 {
                 self.finish_streams(line);
                 self.empty_cache(explicit, line);
@@ -340,11 +340,11 @@ impl Teller<'_> {
     }
 
     /// R57: how many of the calls before a request came from `empty_cache()` and not from its miss.
-    fn explicit_releases(&self, request: &Entry) -> usize {
+    fn explicit_releases(&self, request: &Entry, pool: PoolId) -> usize {
         let releases = &self.calls[..self.calls.iter().take_while(|call| is_release(call)).count()];
         let settings = self.settings();
         // A miss releases under the request's own stack.
-        let is_foreign = |call: &Entry| call.stack != request.stack && call.stack != StackId(0);
+        let is_foreign = |call: &Entry| call.stack != request.stack;
         let own = releases.iter().rev().take_while(|call| !is_foreign(call)).count();
         let (foreign, own) = releases.split_at(releases.len() - own);
         let size = request.span.size.0.clamp(1, Request::TOO_LARGE.0);
@@ -365,6 +365,8 @@ impl Teller<'_> {
         let gone = foreign.iter().fold(0, |sum, call| call.span.size.0.saturating_add(sum));
         let had_room = self.reserved.saturating_sub(Bytes(gone)) + need <= self.past.peak_reserved;
         let is_miss = match request.event {
+            // R26: there is no retry during a routing.
+            _ if pool != PoolId::DEFAULT && settings.max_split == Settings::NO_MAX_SPLIT => false,
             Event::Oom => true,
             _ if !granted => false,
             _ if settings.gc_threshold.is_some() => true,
