@@ -112,7 +112,17 @@ pub fn replay(
     trace: &Trace,
     before_op: &mut dyn FnMut(usize, &Session),
 ) -> Result<Replay, CannotRun> {
+    Ok(run(Session::start(new, &trace.setup, trace.ops.len())?, trace, before_op))
+}
+
+/// The same with no model beside the subject, which halves the time and skips the conformance checks.
+pub fn replay_without_model(new: &Factory, trace: &Trace) -> Result<Replay, CannotRun> {
     let mut session = Session::start(new, &trace.setup, trace.ops.len())?;
+    session.drop_model();
+    Ok(run(session, trace, &mut |_, _| {}))
+}
+
+fn run(mut session: Session, trace: &Trace, before_op: &mut dyn FnMut(usize, &Session)) -> Replay {
     let start_was_rebuilt = !trace.setup.start.is_empty() && !session.features().adopt;
     let course = Course::of_length(trace.ops.len());
     let mut replay = Replay { start_was_rebuilt, course, ..Replay::default() };
@@ -167,7 +177,7 @@ pub fn replay(
     for violation in replay.run.violation.iter_mut().chain(&mut replay.run.findings) {
         violation.step = index_at(violation.step).unwrap_or(trace.ops.len());
     }
-    Ok(replay)
+    replay
 }
 
 /// The driver's ranges that hold live blocks, unless they are more than memory, as reservations are.

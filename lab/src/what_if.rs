@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use allocheck_harness::{CannotRun, InProcess, Replay, Subject, Unchecked};
+use allocheck_harness::{CannotRun, Replay, Subject, Unchecked, replay_without_model};
 use allocheck_impls::{Basic, Fast, Full};
 use allocheck_model::reference::model_of;
 use allocheck_model::trace::StartSegment;
@@ -18,7 +18,12 @@ pub fn allocator_for(setup: &Setup) -> Box<dyn Allocator> {
     if is_peer(setup) { model_of(setup) } else { Box::new(Fast::<Full>::new(setup)) }
 }
 
-/// The same with only its counters, on its device and with no checks.
+/// Replays a trace on that allocator, with every check but those against the model.
+pub fn replay_alone(trace: &Trace) -> Result<Replay, CannotRun> {
+    replay_without_model(&|setup, _| allocator_for(setup), trace)
+}
+
+/// The allocator with only its counters, on its device and with no checks.
 pub fn unchecked(setup: &Setup) -> Unchecked {
     let fast = || Box::new(Fast::<Basic>::new(setup));
     Unchecked::start(if is_peer(setup) { model_of(setup) } else { fast() }, setup)
@@ -143,14 +148,16 @@ impl WhatIf {
         let Some(recorded) = self.recorded_trace(contender) else {
             return self.replay_on(contender, self.setup_for(contender), until);
         };
-        let ours = InProcess::boxed(|setup, _| allocator_for(setup));
-        let subject = if let Contender::Subject(subject, _) = contender { *subject } else { &ours };
-        let Some(until) = until else { return sound(subject.replay(recorded)?) };
+        let run = |trace| match contender {
+            Contender::Policy(_) => sound(replay_alone(trace)?),
+            Contender::Subject(subject, _) => sound(subject.replay(trace)?),
+        };
+        let Some(until) = until else { return run(recorded) };
         let mut start = Trace::new(recorded.setup.clone(), recorded.ops[..until].to_vec());
         start
             .expectations
             .extend(recorded.expectations.iter().take_while(|e| e.after <= until).cloned());
-        sound(subject.replay(&start)?)
+        run(&start)
     }
 
     /// The same on any card, with invented addresses.

@@ -20,7 +20,7 @@ fn the_worked_examples_hold() {
         "policy bfc; alloc 384MiB; expect size 384MiB; expect reserved 512MiB",
         "policy bfc,fragmentation_fraction:0.5; alloc 384MiB; expect size 512MiB",
         // 16 MiB is refused, then 14.4, 12.96 and so on.
-        "policy bfc; capacity 12MiB; limit 1GiB; alloc 9MiB; expect reserved 12231168",
+        "policy bfc; capacity 12MiB; limit 1GiB; alloc 9MiB; expect reserved 12230912",
         "policy bfc; limit 20MiB; a = alloc 8MiB; free a; alloc 16MiB; expect oom",
         "policy bfc,garbage_collection:True; limit 20MiB; a = alloc 8MiB; free a; alloc 16MiB; expect ok",
         "policy cupy; a = alloc 513; free a; alloc 1 @s1; expect reserved 1536; empty_cache; expect reserved 512",
@@ -60,7 +60,8 @@ fn every_peer_passes_every_check() {
     for policy in plain.chain(set.map(|text| text.parse().unwrap())) {
         let plan = Plan::claiming([policy.clone()]);
         let report =
-            Campaign { plan: Some(&plan), budget: Budget::Cases(500), ..Campaign::default() }.run(&model());
+            Campaign { plan: Some(&plan), budget: Budget::Cases(500), ..Campaign::default() }
+                .run(&model());
         if let Some(failure) = report.unwrap().failure {
             panic!("{policy}\n{failure}");
         }

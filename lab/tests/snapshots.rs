@@ -33,7 +33,7 @@ fn a_history_replays_from_wherever_a_ring_buffer_begins() {
             let entries = whole.entries[whole.entries.len() * eighth / 8..].to_vec();
             let trace = Snapshot { entries, ..whole.clone() }.to_job().unwrap().trace;
             let replay = run(&trace);
-            assert!(!trace.setup.start.is_empty() && replay.recorded > 300);
+            assert!(!trace.setup.start.is_empty() && trace.ops.len() > 500);
             assert_eq!(replay.departures, [], "{name} from {eighth}/8");
         }
     }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use allocheck_harness::{Failure, Replay, Subject, Usage};
 use allocheck_lab::compare::{ENDS_IN_OOM, ends_in_oom};
 use allocheck_lab::job::Job;
+use allocheck_lab::what_if::replay_alone;
 use allocheck_model::{Bytes, Policy, Trace};
 use allocheck_runner::{Purpose, SubjectName};
 use serde_json::json;
@@ -12,6 +13,9 @@ use serde_json::json;
 use super::files;
 use crate::options::{self, Deny, Typed};
 use crate::output::{Outcome, bad, count, counted, field, good, notable, say};
+
+/// Who names no subject asks about the trace, and on a long one the model would double the wait.
+const MOST_OPS_IN_LOCKSTEP: usize = 200_000;
 
 /// Run a trace or a recording with every check, and compare it with what it expects
 #[derive(clap::Args)]
@@ -60,7 +64,14 @@ impl Args {
         let subject = self.subject_for(&trace)?;
         let loaded = subject.value.load(Purpose::Replay)?;
         trace.setup.policy = trace.setup.policy.take().or(loaded.usual_policy());
-        let replay = loaded.subject.replay(&trace)?;
+        let replay = if self.subject.is_none() && trace.ops.len() > MOST_OPS_IN_LOCKSTEP {
+            notes.push(
+                "a trace this long is held against the model only if --subject is given".into(),
+            );
+            replay_alone(&trace)?
+        } else {
+            loaded.subject.replay(&trace)?
+        };
 
         let denied = replay.run.findings.first().filter(|_| self.deny.is_some());
         let violation = replay.run.violation.as_ref().or(denied);

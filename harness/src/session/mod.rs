@@ -454,6 +454,11 @@ impl Session {
         &self.device
     }
 
+    /// Gives up the conformance checks, which are then reported as skipped.
+    pub(crate) fn drop_model(&mut self) {
+        self.model = None;
+    }
+
     pub(crate) fn device_mut(&mut self) -> &mut SimDevice {
         &mut self.device
     }

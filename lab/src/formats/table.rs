@@ -3,7 +3,7 @@
 use std::io::{BufRead, Read};
 
 use allocheck_model::trace::TraceError;
-use csv::{ByteRecord, ReaderBuilder, Trim};
+use csv::{ByteRecord, ReaderBuilder, Terminator, Trim};
 
 use super::ReadError;
 use crate::input::{self, LONGEST_LINE};
@@ -20,6 +20,7 @@ pub(super) struct Table {
 
 fn reader<R: Read>(separator: u8, text: R) -> csv::Reader<R> {
     let mut builder = ReaderBuilder::new();
+    builder.terminator(Terminator::Any(b'\n'));
     builder.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All).from_reader(text)
 }
 
@@ -28,7 +29,7 @@ pub(super) fn find(start: &str, needed: &[&[&str]]) -> Option<Table> {
     let lines = (1..).zip(start.split_terminator('\n')).take(30);
     let mut tries = lines.flat_map(|line| SEPARATORS.map(|separator| (line, separator)));
     tries.find_map(|((head_lines, line), separator)| {
-        let line = line.split('\r').next().filter(|line| line.as_bytes().contains(&separator))?;
+        let line = Some(line).filter(|line| line.as_bytes().contains(&separator))?;
         let header = reader(separator, line.as_bytes()).into_records().next()?.ok()?;
         let table =
             Table { separator, head_lines, names: header.iter().map(str::to_lowercase).collect() };
@@ -89,10 +90,10 @@ impl Table {
         for _ in 1..self.head_lines {
             text.skip_until(b'\n')?;
         }
-        let mut rows = reader(self.separator, text.take(LONGEST_LINE));
+        let mut rows = reader(self.separator, text.chain(&b"\n"[..]).take(LONGEST_LINE));
         let mut cells = ByteRecord::new();
         while rows.read_byte_record(&mut cells).map_err(std::io::Error::from)? {
-            let line = cells.position().map_or(0, |at| at.line() as u32) + self.head_lines - 1;
+            let line = (rows.position().line() as u32).saturating_add(self.head_lines) - 2;
             if rows.get_ref().limit() == 0 {
                 return Err(input::too_long(line).into());
             }

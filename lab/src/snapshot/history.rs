@@ -25,7 +25,7 @@ const NO_HISTORY: &str = "the snapshot has no history of allocations to replay. 
 impl Snapshot {
     /// The trace that repeats the history. The line of an op is the number of its entry, from 1.
     pub fn to_job(&self) -> Result<Job, ReadError> {
-        if !self.entries.iter().any(|entry| matches!(entry.event, Event::Alloc | Event::Oom)) {
+        if self.entries.is_empty() {
             return Err(ReadError::Content(NO_HISTORY.into()));
         }
         let past = Past::of(self)?;
@@ -77,8 +77,19 @@ impl Past {
         let (mut owners, mut map_homes) = (Vec::new(), Vec::new());
         let (mut completions, mut completed) = (FxHashMap::default(), FxHashMap::default());
         let (mut next_request, mut next_owner) = (None, PoolId::DEFAULT);
+        // A free that is last before a flush may have been completed by it, in a job that has such frees.
+        let waits = |index: usize| {
+            entries[index].event == Event::FreeRequested && !completes_at_once(entries, index)
+        };
+        let (has_pending, mut flush_follows) = ((0..entries.len()).any(waits), false);
         for (index, entry) in entries.iter().enumerate().rev() {
             let address = entry.span.address;
+            let flush_is_next = flush_follows;
+            flush_follows = match entry.event {
+                Event::FreeCompleted => flush_follows,
+                event => has_pending && (event == Event::Oom || is_release(entry)),
+            };
+            let at_once = |free| !flush_is_next && completes_at_once(entries, free);
             match entry.event {
                 Event::Alloc if has_pools => {
                     let labelled = ranges.at(address).map_or(entry.pool, |range| range.home.owner);
@@ -86,10 +97,10 @@ impl Past {
                     owners.push(next_owner);
                 }
                 Event::Alloc | Event::Oom => (next_request, next_owner) = (Some(index), entry.pool),
-                Event::FreeCompleted if index == 0 || !completes_at_once(entries, index - 1) => {
+                Event::FreeCompleted if index == 0 || !at_once(index - 1) => {
                     completed.insert(address, next_request.unwrap_or(entries.len()));
                 }
-                Event::FreeRequested if !completes_at_once(entries, index) => {
+                Event::FreeRequested if !at_once(index) => {
                     completions.insert(index, completed.remove(&address));
                 }
                 Event::FreeCompleted | Event::FreeRequested => {}
@@ -212,7 +223,7 @@ impl Teller<'_> {
                         self.job.trace.push(Op::Free(id), line);
                     }
                 }
-                Event::FreeRequested if completes_at_once(entries, index) => {}
+                Event::FreeRequested if !self.past.completions.contains_key(&index) => {}
                 Event::FreeRequested => self.free_requested(index, entry),
                 Event::FreeCompleted => self.free_completed(index, entry),
                 _ => self.calls.push(*entry),

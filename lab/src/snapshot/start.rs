@@ -101,6 +101,10 @@ pub(super) fn layout(
                 *reservations.first_bases.get(&home)?,
                 (total + Bytes(total.0 / 8)).up(page),
             );
+            let is_edge = |at: Address| at.0.abs_diff(span.address.0).is_multiple_of(page.0);
+            runs.iter()
+                .all(|run| is_edge(run.span.address) && is_edge(run.span.end()))
+                .then_some(())?;
             let ends = [span.address].into_iter().chain(runs.iter().map(|run| run.span.end()));
             let starts = runs.iter().map(|run| run.span.address).chain([span.end()]);
             for (end, next) in ends.zip(starts).filter(|(end, next)| end != next) {
