@@ -37,25 +37,25 @@ pub fn open(path: &Path) -> io::Result<Input> {
     })
 }
 
-/// A stream that tells of each read, and stops if it is told to.
+/// A stream that shows each read to a function, which may change it or stop the stream.
 struct Watched<R, F>(R, F);
 
-impl<R: Read, F: FnMut(u64) -> io::Result<()>> Read for Watched<R, F> {
+impl<R: Read, F: FnMut(&mut [u8]) -> io::Result<()>> Read for Watched<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
-        self.1(count as u64).map(|()| count)
+        self.1(&mut buffer[..count]).map(|()| count)
     }
 }
 
 fn unpacked<R: Read + Send + 'static>(packed: Input, decoder: impl FnOnce(Input) -> R) -> Input {
     let allowed = Arc::new(AtomicU64::new(ANY_RATIO_UP_TO));
     let (allowance, mut total) = (Arc::clone(&allowed), 0);
-    let packed = Watched(packed, move |count| {
-        allowance.fetch_add(count * GREATEST_RATIO, Relaxed);
+    let packed = Watched(packed, move |bytes: &mut [u8]| {
+        allowance.fetch_add(bytes.len() as u64 * GREATEST_RATIO, Relaxed);
         Ok(())
     });
-    buffered(Watched(decoder(buffered(packed)), move |count| {
-        total += count;
+    buffered(Watched(decoder(buffered(packed)), move |bytes: &mut [u8]| {
+        total += bytes.len() as u64;
         match total <= allowed.load(Relaxed) {
             true => Ok(()),
             false => Err(io::Error::other(format!(
@@ -75,6 +75,18 @@ pub fn peek(mut input: Input) -> io::Result<(Vec<u8>, Input)> {
 /// The same bytes as UTF-8 with no byte-order mark.
 pub fn as_text(input: Input) -> Input {
     buffered(DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(input))
+}
+
+/// The same text with line feeds, if its lines end in bare carriage returns, as a Mac's spreadsheet saves them.
+pub fn with_line_feeds(text: Input) -> io::Result<Input> {
+    let (start, text) = peek(text)?;
+    if start.contains(&b'\n') || !start.contains(&b'\r') {
+        return Ok(text);
+    }
+    Ok(buffered(Watched(text, |bytes: &mut [u8]| {
+        bytes.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+        Ok(())
+    })))
 }
 
 pub(crate) fn too_long(line: u32) -> io::Error {

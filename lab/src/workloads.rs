@@ -3,13 +3,15 @@
 use allocheck_model::{AllocId, Bytes, MIB, Op, Setup, StreamId, Trace, suggest};
 use fastrand::Rng;
 
-/// Each workload's name, what it is, and what makes it.
-const WORKLOADS: [(&str, &str, fn(&mut Program)); 5] = [
+/// A name, what it is, and what makes it.
+type Workload = (&'static str, &'static str, fn(&mut Program));
+
+const WORKLOADS: [Workload; 5] = [
     ("training", "Steady training of a 12-layer transformer with Adam", training),
-    ("variable-batch", "The same, with batches of 64 to 1,024 tokens in a row", variable_batch),
+    ("variable-batch", "The same, with sequences of 64 to 1,024 tokens", variable_batch),
     ("kv-cache", "Generation whose keys and values grow by concatenation", kv_cache),
     ("experts", "Training in which each layer routes uneven shares to 8 experts", experts),
-    ("holes", "Blocks of 4 and 6 MiB in turn, the smaller ones freed, then one of 8 MiB", holes),
+    ("holes", "Blocks of two sizes in turn, the smaller ones freed, then a larger request", holes),
 ];
 
 /// Each workload's name, with what it is.

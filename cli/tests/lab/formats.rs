@@ -1,7 +1,5 @@
 //! Other tools' files, as people save them and as they break.
 
-use std::io::Write;
-
 use allocheck_lab::formats::compressed_as;
 use allocheck_lab::pickle::Writer;
 use serde_json::{Value, json};
@@ -19,6 +17,7 @@ fn replay(contents: impl AsRef<[u8]>, options: &[&str]) -> Value {
 fn lifetimes_read_the_same_however_they_were_saved() {
     for table in [
         "id,lower,upper,size\na,0,3,4\nb,3,9,40\nc,0,9,400",
+        "id,lower,upper,size\ra,0,3,4\rb,3,9,40\rc,0,9,400\r",
         "\u{feff}Buffers\r\n\r\nSize; ID ;Upper;Lower\r\n4;a;3;0\r\n;;;\r\n40,0;b;9;3\r\n400;\"c;\";9;0\r\n",
         "# inclusive ends\nbuffer\tbegin\tend\tsize\na\t0\t2\t4\nb\t3\t8\t40.0\n# more\nc\t0\t8\t400\n",
     ] {
@@ -63,7 +62,7 @@ fn a_profile_that_starts_warm_is_approximate() {
 }
 
 /// A snapshot in the layout of PyTorch 2.0, in which gpu `n` has made `n` requests in one segment.
-fn early_snapshot(second_address: u64) -> Vec<u8> {
+fn early_snapshot() -> Vec<u8> {
     const BASE: u64 = 0x7f00_0000_0000;
     let entry = |out: &mut Writer, action, address: u64, size: u32| {
         out.dict(|out| {
@@ -96,7 +95,7 @@ fn early_snapshot(second_address: u64) -> Vec<u8> {
                 .list(|out| (1..3).for_each(|gpu| _ = out.dict(|out| segment(out, gpu))));
             out.text("device_traces").list(|out| {
                 out.list(|_| {});
-                for offsets in [&[0][..], &[0, second_address]] {
+                for offsets in [&[0][..], &[0, 512]] {
                     out.list(|out| {
                         entry(out, "segment_alloc", BASE, 2 << 20);
                         entry(out, "snapshot", 0, 0);
@@ -111,17 +110,17 @@ fn early_snapshot(second_address: u64) -> Vec<u8> {
 #[test]
 fn a_snapshot_of_several_devices_gives_the_busiest() {
     let (busiest, other) =
-        (replay(early_snapshot(512), &[]), replay(early_snapshot(512), &["--gpu", "1"]));
+        (replay(early_snapshot(), &[]), replay(early_snapshot(), &["--gpu", "1"]));
     assert_eq!([&busiest["recorded"]["matched"], &other["recorded"]["matched"]], [2, 1]);
     assert_eq!(busiest["notes"][0], "this is gpu 2 of gpu 1, 2; --gpu picks another");
     let shell = Shell::new();
-    shell.write("t", early_snapshot(512));
+    shell.write("t", early_snapshot());
     shell.refuses(&["replay", "t", "--gpu", "0"], "nothing of gpu 0, only of gpu 1, 2");
 }
 
 #[test]
-fn a_cold_snapshot_with_a_wrong_address_fails() {
-    let mut snapshot = early_snapshot(512);
+fn a_cold_snapshot_with_a_wrong_segment_fails() {
+    let mut snapshot = early_snapshot();
     let segment = |bytes: &[u8]| bytes == (2u32 << 20).to_le_bytes();
     let last = snapshot.windows(4).rposition(segment).unwrap();
     snapshot[last + 2] = 0x40;
@@ -135,14 +134,8 @@ fn a_broken_file_is_refused_with_its_cause() {
     let shell = Shell::new();
     let packed = std::fs::read(recording("gpt2-fixed.default.pickle.xz")).unwrap();
     let deep = [&b"\x80\x04"[..], &b"](".repeat(1000)].concat();
-    let member = compressed_as("t.gz".as_ref(), vec![b' '; 1 << 20]).unwrap();
-    let mut bomb = Vec::new();
-    (0..1000).for_each(|_| {
-        bomb.write_all(
-            &[&member[..], &compressed_as("t.gz".as_ref(), b"\n".to_vec()).unwrap()].concat(),
-        )
-        .unwrap()
-    });
+    let line = [&vec![b' '; 1 << 20][..], b"\n"].concat();
+    let bomb = compressed_as("t.gz".as_ref(), line).unwrap().repeat(1000);
     for (contents, cause) in [
         (&b"\x80\x04cos\nsystem\n(S'touch ran'\ntR."[..], "nothing was run"),
         (b"\x80\x04\x8c\x02os\x8c\x06system\x93.", "nothing was run"),
@@ -151,13 +144,14 @@ fn a_broken_file_is_refused_with_its_cause() {
         (b"\x80\x04]\x94h\x00K\x01a.", "changes a finished object"),
         (b"\x80\x04\x8d\xff\xff\xff\xff\xff\xff\xff\x7f", "longer than 64 MiB"),
         (b"\x80\x04Nr\xff\xff\xff\x7f.", "corrupt"),
-        (&early_snapshot(512)[..200], "cut short"),
+        (&early_snapshot()[..200], "cut short"),
         (&packed[..packed.len() - 40], "t: "),
         (&deep, "nested over 256 deep"),
         (&bomb, "unpacks to over 500 times"),
         (b"id,lower,upper,size\na,0,3,\"1,024\"", "line 2: `size` must be a whole number"),
         (b"Title\nid,lower,upper,size\n\na,5,3,1", "line 4: `upper` must be no earlier"),
         (b"id,lower,upper,size\na,0,3,1,024", "line 2: the row has more cells"),
+        (b"id,lower,upper,size\na,0,3,1\nTotal,0,3,1", "line 3: this looks like a row of totals"),
         (b"id,lower,size\na,0,3", "needs the columns lower, upper and size"),
         (b"Action,Pointer,Size\nrealloc,0x1,1", "line 2: `action` must be"),
         (b"{\"traceEvents\": []}", "profile_memory=True"),

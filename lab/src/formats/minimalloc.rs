@@ -19,8 +19,12 @@ pub(super) fn read(table: &Table, text: &mut dyn BufRead) -> Result<Trace, ReadE
     // `end` is the last moment of a buffer's life.
     let past_end = i128::from(table.column(&["upper"]).is_none());
     let (alignment, gaps) = (table.column(&["alignment"]), table.column(&["gaps"]));
+    let name = table.column(&["id", "buffer", "buffer_id"]);
     let (mut events, mut has_gaps) = (Vec::new(), false);
     table.for_each_row(text, |row| {
+        if name.is_some_and(|column| row.text(column).eq_ignore_ascii_case("total")) {
+            return Err("this looks like a row of totals; remove it, or rename the buffer".into());
+        }
         let born = i128::from(row.number::<i64>(lower)?);
         let dies = i128::from(row.number::<i64>(upper)?) + past_end;
         if dies < born {

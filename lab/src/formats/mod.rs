@@ -69,7 +69,7 @@ pub fn read_input(input: Input, gpu: Option<u32>) -> Result<Job, ReadError> {
     if start.starts_with(b"PK\x03\x04") {
         return Err(ReadError::Content("it is a zip archive; unpack it first".into()));
     }
-    let (start, mut text) = input::peek(input::as_text(input))?;
+    let (start, mut text) = input::peek(input::with_line_feeds(input::as_text(input))?)?;
     if start.contains(&0) {
         return Err(ReadError::Content("it is not text, or any other format of trace".into()));
     }

@@ -7,12 +7,12 @@ use allocheck_model::reference::sizes::pytorch;
 use allocheck_model::sim::{DeviceSpec, StreamOp};
 use allocheck_model::trace::Expect;
 use allocheck_model::{
-    Action, Address, AllocId, Bytes, Counter, Counters, DriverCall, Home, MIB, Op, PoolId, Request,
+    Action, Address, AllocId, Bytes, Counter, Counters, DriverCall, Home, Op, PoolId, Request,
     StreamId, Trace,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::ranges::Ranges;
+use super::ranges::{Ranges, kind_of_release};
 use super::start::{self, Fate, OldBlock, OldBlocks, Reservations};
 use super::{Entry, Event, Snapshot};
 use crate::formats::{DRIVER_MARGIN, ReadError, gpu_note};
@@ -360,16 +360,24 @@ impl Teller<'_> {
         let (foreign, own) = releases.split_at(releases.len() - own);
         let size = request.span.size.0.clamp(1, Request::TOO_LARGE.0);
         let size = pytorch::round(size, &settings.divisions);
+        let home = start::home_of(request, pool, settings);
         let would_have_served = |call: &Entry| {
             let (block, limits) =
                 (call.span.size.0, (settings.max_split, settings.max_non_split_rounding));
-            call.event == Event::SegmentFree
-                && (call.stream, call.pool) == (request.stream, request.pool)
-                && (block == 2 * MIB) == (size <= MIB)
+            (call.stream, call.pool) == (request.stream, request.pool)
+                && kind_of_release(call, settings.large_segment) == home.kind
                 && block >= size
                 && !pytorch::refuses(block, size, limits.0.0, limits.1.0)
         };
-        let granted = self.calls.iter().skip(releases.len()).any(|call| !is_release(call));
+        let grants = &self.calls[releases.len()..];
+        // Pages that are mapped again at once were in the hole that the request then takes.
+        let was_mapped = |grant: &Entry| {
+            grant.event == Event::SegmentMap
+                && settings.max_split == Settings::NO_MAX_SPLIT
+                && own
+                    .iter()
+                    .any(|call| call.stream == grant.stream && call.span.contains(grant.span))
+        };
         // A map may exceed R8's size by a page, and be granted all the same (R16).
         let slack = if settings.expandable { settings.large_segment } else { Bytes::ZERO };
         let need = Bytes(pytorch::segment(size, settings.large_segment.0)) + slack;
@@ -379,7 +387,7 @@ impl Teller<'_> {
             // R26: there is no retry during a routing.
             _ if pool != PoolId::DEFAULT && settings.max_split == Settings::NO_MAX_SPLIT => false,
             Event::Oom => true,
-            _ if !granted => false,
+            _ if grants.iter().all(was_mapped) => false,
             _ if settings.gc_threshold.is_some() => true,
             _ => !had_room && !own.iter().any(would_have_served),
         };

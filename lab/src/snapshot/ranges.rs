@@ -18,6 +18,15 @@ pub(super) struct Range {
     pub expandable: bool,
 }
 
+/// The kind of the memory that an entry gives back, as far as its size tells.
+pub(super) fn kind_of_release(Entry { event, span, .. }: &Entry, large_page: Bytes) -> Kind {
+    let is_small = match event {
+        Event::SegmentUnmap => span.size.down(large_page) != span.size,
+        _ => span.size == Bytes::mib(2),
+    };
+    if is_small { Kind::Small } else { Kind::Large }
+}
+
 pub(super) struct Ranges {
     ranges: BTreeMap<Address, Range>,
     large_page: Bytes,
@@ -48,11 +57,7 @@ impl Ranges {
             Event::SegmentAlloc | Event::SegmentMap => self.remove(span),
             Event::SegmentFree | Event::SegmentUnmap => {
                 let expandable = entry.event == Event::SegmentUnmap;
-                let is_small = match expandable {
-                    true => span.size.down(self.large_page) != span.size,
-                    false => span.size == Bytes::mib(2),
-                };
-                let kind = if is_small { Kind::Small } else { Kind::Large };
+                let kind = kind_of_release(entry, self.large_page);
                 let guess = Home { owner: entry.pool, kind, stream: entry.stream };
                 let home = expandable.then(|| self.home_nearby(entry)).flatten().unwrap_or(guess);
                 self.remove(span);
