@@ -30,7 +30,7 @@ pub enum Goal {
     Waste,
     /// Peak reserved less that of another policy, which has no failure. A failure counts as
     /// reserving the whole card.
-    Against(Policy),
+    Against(Box<Policy>),
 }
 
 /// A search.
@@ -144,8 +144,10 @@ impl Search {
                 peaks(&self.setup, &ops).map(|[requested, reserved]| reserved - requested)
             }
             Goal::Against(other) => {
-                let rival =
-                    peaks(&Setup { policy: Some(other.clone()), ..self.setup.clone() }, &ops);
+                let rival = peaks(
+                    &Setup { policy: Some(Policy::clone(other)), ..self.setup.clone() },
+                    &ops,
+                );
                 let own = peaks(&self.setup, &ops).map_or(card, |[_, reserved]| reserved);
                 rival.map(|[_, reserved]| own.saturating_sub(reserved))
             }

@@ -58,7 +58,7 @@ impl Args {
     pub fn run(self) -> anyhow::Result<Outcome> {
         let (goal, name, meaning) = match (&self.against, self.goal) {
             (Some(other), _) => (
-                Goal::Against(other.value.clone()),
+                Goal::Against(other.value.clone().into()),
                 "against",
                 format!("more than {} reserves", other.text),
             ),

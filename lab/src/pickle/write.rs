@@ -27,8 +27,8 @@ impl Writer {
         let number = number.into();
         let (head, length): (&[u8], _) = match number {
             0..=0xff => (&[BININT1], 1),
-            -0x8000_0000..=0x7fff_ffff => (&[BININT], 4),
-            0..=0x7fff_ffff_ffff => (&[LONG1, 6], 6),
+            -0x8000_0000..0 | 0x100..=0x7fff_ffff => (&[BININT], 4),
+            0x8000_0000..=0x7fff_ffff_ffff => (&[LONG1, 6], 6),
             _ => (&[LONG1, 9], 9),
         };
         self.bytes.extend(head.iter().chain(&number.to_le_bytes()[..length]));
