@@ -7,12 +7,12 @@ use allocheck_model::reference::sizes::pytorch;
 use allocheck_model::sim::{DeviceSpec, StreamOp};
 use allocheck_model::trace::Expect;
 use allocheck_model::{
-    Action, Address, AllocId, Bytes, Counter, Counters, DriverCall, Home, MIB, Op, PoolId, Request,
+    Action, Address, AllocId, Bytes, Counter, Counters, DriverCall, Home, Op, PoolId, Request,
     StreamId, Trace,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::ranges::Ranges;
+use super::ranges::{Ranges, kind_of_release};
 use super::start::{self, Fate, OldBlock, OldBlocks, Reservations};
 use super::{Entry, Event, Snapshot};
 use crate::formats::{DRIVER_MARGIN, ReadError, gpu_note};
@@ -25,7 +25,7 @@ const NO_HISTORY: &str = "the snapshot has no history of allocations to replay. 
 impl Snapshot {
     /// The trace that repeats the history. The line of an op is the number of its entry, from 1.
     pub fn to_job(&self) -> Result<Job, ReadError> {
-        if !self.entries.iter().any(|entry| matches!(entry.event, Event::Alloc | Event::Oom)) {
+        if self.entries.is_empty() {
             return Err(ReadError::Content(NO_HISTORY.into()));
         }
         let past = Past::of(self)?;
@@ -77,8 +77,19 @@ impl Past {
         let (mut owners, mut map_homes) = (Vec::new(), Vec::new());
         let (mut completions, mut completed) = (FxHashMap::default(), FxHashMap::default());
         let (mut next_request, mut next_owner) = (None, PoolId::DEFAULT);
+        // A free that is last before a flush may have been completed by it, in a job that has such frees.
+        let waits = |index: usize| {
+            entries[index].event == Event::FreeRequested && !completes_at_once(entries, index)
+        };
+        let (has_pending, mut flush_follows) = ((0..entries.len()).any(waits), false);
         for (index, entry) in entries.iter().enumerate().rev() {
             let address = entry.span.address;
+            let flush_is_next = flush_follows;
+            flush_follows = match entry.event {
+                Event::FreeCompleted => flush_follows,
+                event => has_pending && (event == Event::Oom || is_release(entry)),
+            };
+            let at_once = |free| !flush_is_next && completes_at_once(entries, free);
             match entry.event {
                 Event::Alloc if has_pools => {
                     let labelled = ranges.at(address).map_or(entry.pool, |range| range.home.owner);
@@ -86,10 +97,10 @@ impl Past {
                     owners.push(next_owner);
                 }
                 Event::Alloc | Event::Oom => (next_request, next_owner) = (Some(index), entry.pool),
-                Event::FreeCompleted if index == 0 || !completes_at_once(entries, index - 1) => {
+                Event::FreeCompleted if index == 0 || !at_once(index - 1) => {
                     completed.insert(address, next_request.unwrap_or(entries.len()));
                 }
-                Event::FreeRequested if !completes_at_once(entries, index) => {
+                Event::FreeRequested if !at_once(index) => {
                     completions.insert(index, completed.remove(&address));
                 }
                 Event::FreeCompleted | Event::FreeRequested => {}
@@ -212,7 +223,7 @@ impl Teller<'_> {
                         self.job.trace.push(Op::Free(id), line);
                     }
                 }
-                Event::FreeRequested if completes_at_once(entries, index) => {}
+                Event::FreeRequested if !self.past.completions.contains_key(&index) => {}
                 Event::FreeRequested => self.free_requested(index, entry),
                 Event::FreeCompleted => self.free_completed(index, entry),
                 _ => self.calls.push(*entry),
@@ -317,7 +328,7 @@ impl Teller<'_> {
     fn request(&mut self, entry: &Entry, pool: PoolId, answer: Expect, line: u32) -> AllocId {
         let mut flushes = entry.event == Event::Oom;
         if !self.calls.is_empty() {
-            let explicit = self.explicit_releases(entry);
+            let explicit = self.explicit_releases(entry, pool);
             if explicit > 0 {
                 self.finish_streams(line);
                 self.empty_cache(explicit, line);
@@ -340,33 +351,43 @@ impl Teller<'_> {
     }
 
     /// R57: how many of the calls before a request came from `empty_cache()` and not from its miss.
-    fn explicit_releases(&self, request: &Entry) -> usize {
+    fn explicit_releases(&self, request: &Entry, pool: PoolId) -> usize {
         let releases = &self.calls[..self.calls.iter().take_while(|call| is_release(call)).count()];
         let settings = self.settings();
         // A miss releases under the request's own stack.
-        let is_foreign = |call: &Entry| call.stack != request.stack && call.stack != StackId(0);
+        let is_foreign = |call: &Entry| call.stack != request.stack;
         let own = releases.iter().rev().take_while(|call| !is_foreign(call)).count();
         let (foreign, own) = releases.split_at(releases.len() - own);
         let size = request.span.size.0.clamp(1, Request::TOO_LARGE.0);
         let size = pytorch::round(size, &settings.divisions);
+        let home = start::home_of(request, pool, settings);
         let would_have_served = |call: &Entry| {
             let (block, limits) =
                 (call.span.size.0, (settings.max_split, settings.max_non_split_rounding));
-            call.event == Event::SegmentFree
-                && (call.stream, call.pool) == (request.stream, request.pool)
-                && (block == 2 * MIB) == (size <= MIB)
+            (call.stream, call.pool) == (request.stream, request.pool)
+                && kind_of_release(call, settings.large_segment) == home.kind
                 && block >= size
                 && !pytorch::refuses(block, size, limits.0.0, limits.1.0)
         };
-        let granted = self.calls.iter().skip(releases.len()).any(|call| !is_release(call));
+        let grants = &self.calls[releases.len()..];
+        // Pages that are mapped again at once were in the hole that the request then takes.
+        let was_mapped = |grant: &Entry| {
+            grant.event == Event::SegmentMap
+                && settings.max_split == Settings::NO_MAX_SPLIT
+                && own
+                    .iter()
+                    .any(|call| call.stream == grant.stream && call.span.contains(grant.span))
+        };
         // A map may exceed R8's size by a page, and be granted all the same (R16).
         let slack = if settings.expandable { settings.large_segment } else { Bytes::ZERO };
         let need = Bytes(pytorch::segment(size, settings.large_segment.0)) + slack;
         let gone = foreign.iter().fold(0, |sum, call| call.span.size.0.saturating_add(sum));
         let had_room = self.reserved.saturating_sub(Bytes(gone)) + need <= self.past.peak_reserved;
         let is_miss = match request.event {
+            // R26: there is no retry during a routing.
+            _ if pool != PoolId::DEFAULT && settings.max_split == Settings::NO_MAX_SPLIT => false,
             Event::Oom => true,
-            _ if !granted => false,
+            _ if grants.iter().all(was_mapped) => false,
             _ if settings.gc_threshold.is_some() => true,
             _ => !had_room && !own.iter().any(would_have_served),
         };
