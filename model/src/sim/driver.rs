@@ -10,6 +10,9 @@ use crate::{
 /// The most driver calls that one op may make before it counts as endless.
 const CALLS_PER_OP: u32 = 20_000_000;
 
+/// How many more calls a refusal counts as. Mapping page by page takes many calls, but few refusals.
+const REFUSAL_WEIGHT: u32 = 100;
+
 /// What the driver's allocations are multiples of.
 const MALLOC_ALIGNMENT: Bytes = Bytes(512);
 
@@ -39,6 +42,7 @@ impl SimDevice {
 
     /// Passes on the result of a call for memory or addresses, and logs it if it is a refusal.
     fn obtained<T>(&mut self, size: Bytes, got: Result<T, DriverError>) -> Result<T, DriverError> {
+        self.seen.count += REFUSAL_WEIGHT * u32::from(got.is_err());
         got.inspect_err(|_| self.log(Action::Refused, Span::new(Address::NULL, size)))
     }
 
