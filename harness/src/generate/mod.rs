@@ -8,6 +8,7 @@ mod dice;
 mod ops;
 mod setup;
 mod sizes;
+mod tape;
 
 use allocheck_model::policy::{Family, Key};
 use allocheck_model::{Bytes, Op, Policy, Setup, Trace};
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::{CannotRun, Factory, Run, Session};
 use dice::Dice;
 use ops::Mix;
+pub use tape::Tape;
 
 /// How many words come before those of the ops.
 pub const HEADER_WORDS: usize = 6;
@@ -32,6 +34,8 @@ const AFTERMATH: usize = 64;
 pub struct Plan {
     /// The policies that the subject claims, one for each case. With none, there is no model.
     pub policies: Vec<Policy>,
+    /// Whether some cases claim no policy all the same, and so run with no model.
+    pub unclaimed_too: bool,
     /// The settings that are drawn where the policy has them and does not name them.
     pub drawn: Vec<Key>,
     /// Whether the subject can be given a limit.
@@ -42,17 +46,21 @@ pub struct Plan {
     pub all_faults: bool,
     /// The largest device, and about the largest request that succeeds.
     pub largest_device: Bytes,
+    /// Whether sizes are uniform over a case's range, and aim at nothing: a baseline to measure by.
+    pub uniform_sizes: bool,
 }
 
 impl Default for Plan {
     fn default() -> Plan {
         Plan {
             policies: Vec::new(),
+            unclaimed_too: false,
             drawn: setup::CHOICES.iter().map(|(key, _)| *key).collect(),
             limits: true,
             reconfigure: false,
             all_faults: false,
             largest_device: Bytes(1 << 38),
+            uniform_sizes: false,
         }
     }
 }
@@ -76,7 +84,9 @@ impl Plan {
 
     /// Whether a subject with this plan answers for a trace with this setup.
     pub fn covers(&self, setup: &Setup) -> bool {
-        let Some(policy) = &setup.policy else { return self.policies.is_empty() };
+        let Some(policy) = &setup.policy else {
+            return self.policies.is_empty() || self.unclaimed_too;
+        };
         self.policies.iter().any(|claimed| {
             let is_known = |key| self.drawn.contains(&key) || claimed.named().any(|own| own == key);
             claimed.family() == policy.family() && policy.named().all(is_known)
@@ -103,11 +113,12 @@ pub fn setup_of(plan: &Plan, tape: &[u64]) -> Setup {
 }
 
 fn header(plan: &Plan, tape: &[u64]) -> (Setup, sizes::Scale, [Dice; 2]) {
-    let [policy, settings, device, scale, mix, weights] =
+    let [mut choice, settings, device, scale, mix, weights] =
         std::array::from_fn(|index| Dice::new(tape.get(index).copied().unwrap_or(0)));
     let crowded = tape.len() >= CROWD;
-    let scale = sizes::Scale::draw(scale, crowded, plan.largest_device);
-    (setup::draw(plan, &scale, crowded, [policy, settings, device]), scale, [mix, weights])
+    let policy = setup::policy(plan, crowded, &mut choice, settings);
+    let scale = sizes::Scale::draw(scale, policy.as_ref(), crowded, plan.largest_device);
+    (setup::draw(plan, policy, &scale, crowded, [choice, device]), scale, [mix, weights])
 }
 
 /// Runs the case that a tape spells. `before_op` is told of each op and its index before it runs.
@@ -124,6 +135,7 @@ pub fn explore(
     let mut ops = Vec::with_capacity(words.len());
     for &word in words {
         if session.has_stopped()
+            || mix.is_stuck()
             || session.violation().is_some_and(|v| ops.len() > v.step + AFTERMATH)
         {
             break;

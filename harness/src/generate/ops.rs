@@ -15,6 +15,13 @@ use super::sizes::{Scale, Sizes};
 use super::{CROWD, Plan, setup};
 use crate::Session;
 
+/// How many requests must succeed to make up for one that fails.
+const FAILURE_COST: u32 = 10;
+
+/// The frustration above which a case asks for less, and that above which it ends.
+const PATIENCE: u32 = 3 * FAILURE_COST;
+const STUCK: u32 = 12 * FAILURE_COST;
+
 #[derive(Clone, Copy, Debug)]
 enum Kind {
     AllocOrFree,
@@ -48,6 +55,8 @@ pub(super) struct Mix<'a> {
     targets: [usize; 2],
     /// About how many blocks filled the device. A case that kept pushing would be nothing but failures.
     full_at: usize,
+    /// Rises with each request that fails, and falls with each that does not.
+    frustration: u32,
     crowded: bool,
     aligns: bool,
     uses_pools: bool,
@@ -95,13 +104,14 @@ impl<'a> Mix<'a> {
             policy: setup.policy.as_ref().map(|policy| Policy::plain(policy.family())),
             kinds,
             thinning: 1 + length as u64 / 256,
-            sizes: Sizes::draw(setup, scale, crowded, &mut weights),
+            sizes: Sizes::draw(plan, setup, scale, crowded, &mut weights),
             streams,
             victim: dice.pick(&[Victim::Any, Victim::Any, Victim::Newest, Victim::Oldest]),
             targets: [most, dice.pick(&[most, 0, most / 2])],
             full_at: usize::MAX,
+            frustration: 0,
             crowded,
-            aligns: features.aligned_requests && dice.one_in(2),
+            aligns: features.aligned_requests && !crowded && dice.one_in(2),
             uses_pools: pools > 0,
             pools_made: 0,
             has_lender: false,
@@ -113,16 +123,8 @@ impl<'a> Mix<'a> {
 
     #[inline]
     pub fn next(&mut self, session: &Session, dice: &mut Dice) -> Op {
-        let failed =
-            self.last_alloc.take().filter(|_| session.last_answer().is_some_and(|a| a.1.is_err()));
-        if let Some(Op::Alloc { request, pool, .. }) = failed {
-            // A full device is the place to try again, or else to make room.
-            self.full_at = session.live_count();
-            match dice.below(4) {
-                0 => return self.alloc_op(request, pool),
-                1 | 2 if session.live_count() > 0 => return self.free(session, dice),
-                _ => {}
-            }
+        if let Some(op) = self.react_to_answer(session, dice) {
+            return op;
         }
         let op = match self.kinds.draw(dice) {
             Kind::AllocOrFree => None,
@@ -143,6 +145,33 @@ impl<'a> Mix<'a> {
             Kind::Configure => self.configure(dice),
         };
         op.unwrap_or_else(|| self.alloc_or_free(session, dice))
+    }
+
+    /// Whether so many requests have failed that the rest of the case would only repeat that.
+    #[inline]
+    pub fn is_stuck(&self) -> bool {
+        self.frustration > STUCK
+    }
+
+    /// A full device is the place to try again, or else to make room.
+    #[inline]
+    fn react_to_answer(&mut self, session: &Session, dice: &mut Dice) -> Option<Op> {
+        let Op::Alloc { request, pool, .. } = self.last_alloc.take()? else { return None };
+        if session.last_answer().is_some_and(|(_, answer)| answer.is_ok()) {
+            self.frustration = self.frustration.saturating_sub(1);
+            self.sizes.note_success();
+            return None;
+        }
+        self.full_at = session.live_count();
+        self.frustration += FAILURE_COST;
+        if self.frustration > PATIENCE {
+            self.sizes.stay_below(request.size);
+        }
+        match dice.below(4) {
+            0 if self.frustration <= PATIENCE => Some(self.alloc_op(request, pool)),
+            0..=2 if session.live_count() > 0 => Some(self.free(session, dice)),
+            _ => None,
+        }
     }
 
     #[inline]

@@ -52,9 +52,12 @@ pub(super) fn with_settings(plan: &Plan, base: &Policy, dice: &mut Dice) -> Poli
     }
     for (key, values) in CHOICES {
         let is_open = plan.keys_under(base).any(|k| k == *key) && base.named().all(|k| k != *key);
+        // `N` means nothing without `M`, so it is drawn more often with it.
+        let has_use =
+            *key == Key::MaxNonSplitRoundingMb && policy.named().any(|k| k == Key::MaxSplitSizeMb);
         // A value that the other settings rule out is dropped.
         if is_open
-            && dice.one_in(3)
+            && dice.one_in(if has_use { 2 } else { 3 })
             && let Ok(extended) = policy.with(*key, dice.pick(values))
         {
             policy = extended;
@@ -63,14 +66,29 @@ pub(super) fn with_settings(plan: &Plan, base: &Policy, dice: &mut Dice) -> Poli
     policy
 }
 
-pub(super) fn draw(plan: &Plan, scale: &Scale, crowded: bool, dice: [Dice; 3]) -> Setup {
-    let [mut choice, mut settings, mut dice] = dice;
+/// The policy that a case claims, with its settings.
+pub(super) fn policy(
+    plan: &Plan,
+    crowded: bool,
+    choice: &mut Dice,
+    mut settings: Dice,
+) -> Option<Policy> {
     let base = plan.policies.get(choice.index(plan.policies.len()));
-    let mut policy = base.map(|base| with_settings(plan, base, &mut settings));
-    if crowded && base.is_some_and(|base| base.settings().memory_fraction.is_none()) {
-        policy = policy.and_then(|policy| policy.without(Key::PerProcessMemoryFraction).ok());
+    let base = base.filter(|_| !(plan.unclaimed_too && choice.one_in(4)))?;
+    let policy = with_settings(plan, base, &mut settings);
+    match crowded && base.settings().memory_fraction.is_none() {
+        true => policy.without(Key::PerProcessMemoryFraction).ok(),
+        false => Some(policy),
     }
+}
 
+pub(super) fn draw(
+    plan: &Plan,
+    policy: Option<Policy>,
+    scale: &Scale,
+    crowded: bool,
+    [mut choice, mut dice]: [Dice; 2],
+) -> Setup {
     let roomy = DeviceSpec::default().capacity.max(scale.largest * 16).min(plan.largest_device);
     // A tight device holds a few of the case's largest requests, often to the byte.
     let tight = |dice: &mut Dice| {

@@ -1,7 +1,8 @@
 //! Draws the size of a request. Faults live at thresholds, at holes and on full devices.
 
-use allocheck_model::{Bytes, GIB, KIB, MIB, Request, Setup};
+use allocheck_model::{Bytes, GIB, KIB, MIB, Policy, Request, Setup};
 
+use super::Plan;
 use super::dice::{Dice, Weighted};
 use crate::Session;
 
@@ -13,7 +14,12 @@ pub(super) struct Scale {
 }
 
 impl Scale {
-    pub fn draw(mut dice: Dice, crowded: bool, largest_device: Bytes) -> Scale {
+    pub fn draw(
+        mut dice: Dice,
+        policy: Option<&Policy>,
+        crowded: bool,
+        largest_device: Bytes,
+    ) -> Scale {
         const RANGES: [(u64, u64); 10] = [
             (1, 24 * MIB),
             (MIB, 24 * MIB),
@@ -26,10 +32,13 @@ impl Scale {
             (KIB, 2 * GIB),
             (64 * MIB, 16 * GIB),
         ];
-        let (smallest, largest) = if crowded {
-            (1, dice.pick(&[4 * KIB, 64 * KIB, 2 * MIB]))
-        } else {
-            dice.pick(&RANGES)
+        let max_split =
+            policy.map(|policy| policy.settings().max_split.0).filter(|size| *size < 1 << 50);
+        let (smallest, largest) = match max_split {
+            _ if crowded => (1, dice.pick(&[4 * KIB, 64 * KIB, 2 * MIB])),
+            // A split limit does nothing until requests come near it.
+            Some(size) if dice.one_in(2) => (size / 2, size * dice.pick(&[3, 2, 6])),
+            _ => dice.pick(&RANGES),
         };
         let largest = largest.min(largest_device.0);
         Scale { smallest: Bytes(smallest.min(largest)), largest: Bytes(largest) }
@@ -39,6 +48,7 @@ impl Scale {
 #[derive(Clone, Copy, Debug)]
 enum Aim {
     Anywhere,
+    Uniform,
     WholeMebibytes,
     RoundNumber,
     Threshold,
@@ -52,9 +62,8 @@ enum Aim {
 /// Either side of a size, by a byte or by a step of rounding.
 const NUDGES: [i64; 10] = [0, 0, 0, 0, 1, -1, 512, -512, -511, 256];
 
-/// What a request may leave of a hole: each side of every rule for splitting and refusing.
-const SPARES: [u64; 12] =
-    [0, 0, 0, 256, 512, 1024, MIB, MIB + 512, 2 * MIB - 512, 2 * MIB, 20 * MIB - 512, 20 * MIB];
+/// What a request may leave of a hole: each side of every rule for splitting.
+const SPARES: [u64; 10] = [0, 0, 0, 256, 512, 1024, MIB, MIB + 512, 2 * MIB - 512, 2 * MIB];
 
 const EXTREMES: [u64; 12] = [
     0,
@@ -76,18 +85,24 @@ pub(super) struct Sizes {
     scale: Scale,
     aims: Weighted<Aim>,
     thresholds: Vec<u64>,
+    /// The spare bytes at which an oversize block is refused.
+    refused_spare: u64,
     limit: Option<Bytes>,
+    /// What requests stay under for a while, after too many have failed.
+    ceiling: u64,
     /// The last few blocks to be freed: each one's request, size and segment size.
     freed: Vec<(Request, [Bytes; 2])>,
 }
 
 impl Sizes {
-    pub fn draw(setup: &Setup, scale: Scale, crowded: bool, dice: &mut Dice) -> Sizes {
+    pub fn draw(plan: &Plan, setup: &Setup, scale: Scale, crowded: bool, dice: &mut Dice) -> Sizes {
         let mut thresholds =
             vec![256, 512, MIB / 2, MIB, 2 * MIB, 10 * MIB, 19 * MIB, 20 * MIB, 4 * GIB];
+        let mut refused_spare = 20 * MIB;
         if let Some(settings) = setup.policy.as_ref().map(|policy| policy.settings()) {
             let (large, split) = (settings.large_segment.0, settings.max_split.0);
-            let refused = split.saturating_add(settings.max_non_split_rounding.0);
+            refused_spare = settings.max_non_split_rounding.0;
+            let refused = split.saturating_add(refused_spare);
             thresholds.extend([large, split, split - 2 * MIB, refused]);
         }
         thresholds.retain(|size| *size <= 2 * scale.largest.0.max(256));
@@ -104,7 +119,26 @@ impl Sizes {
             (Aim::Tiny, sometimes(2)),
             (Aim::Extreme, sometimes(1) * u64::from(!crowded)),
         ]);
-        Sizes { scale, aims, thresholds, limit: setup.effective_limit(), freed: Vec::new() }
+        let aims = if plan.uniform_sizes { Weighted::new([(Aim::Uniform, 1)]) } else { aims };
+        let limit = setup.effective_limit();
+        Sizes {
+            scale,
+            aims,
+            thresholds,
+            refused_spare,
+            limit,
+            ceiling: u64::MAX,
+            freed: Vec::new(),
+        }
+    }
+
+    pub fn stay_below(&mut self, failed: Bytes) {
+        self.ceiling = (failed.0 / 2).min(self.scale.largest.0).max(MIB);
+    }
+
+    #[inline]
+    pub fn note_success(&mut self) {
+        self.ceiling = self.ceiling.saturating_add(self.ceiling / 8);
     }
 
     #[inline]
@@ -123,6 +157,7 @@ impl Sizes {
             |size: u64, dice: &mut Dice| size.saturating_add_signed(dice.pick(&NUDGES)).max(1);
         let aimed = match self.aims.draw(dice) {
             Aim::Anywhere => None,
+            Aim::Uniform => Some(smallest.0 + dice.below(largest.0 - smallest.0 + 1)),
             Aim::WholeMebibytes => Some(dice.log_uniform(1, largest.0 / MIB) * MIB),
             Aim::RoundNumber => {
                 let power = 1 << dice.log_uniform(smallest.0, largest.0).ilog2();
@@ -135,14 +170,22 @@ impl Sizes {
             }),
             Aim::Hole => self.hole(session, dice).map(|(hole, near)| {
                 request.stream = if dice.one_in(8) { request.stream } else { near.stream };
-                let size = hole.0.checked_sub(dice.pick(&SPARES)).filter(|size| *size > 0);
+                let spare = match hole.0 > self.refused_spare && dice.one_in(4) {
+                    true => self.refused_spare - dice.pick(&[0, 512]),
+                    false => dice.pick(&SPARES),
+                };
+                let size = hole.0.checked_sub(spare).filter(|size| *size > 0);
                 nudged(size.unwrap_or(hole.0), dice)
             }),
             Aim::Room => self.room(session, dice).map(|room| nudged(room.0, dice)),
             Aim::Tiny => Some(dice.log_uniform(1, 4 * KIB)),
             Aim::Extreme => Some(dice.pick(&EXTREMES)),
         };
-        request.size = Bytes(aimed.unwrap_or_else(|| dice.log_uniform(smallest.0, largest.0)));
+        let size = aimed.unwrap_or_else(|| dice.log_uniform(smallest.0, largest.0));
+        request.size = Bytes(match size <= self.ceiling {
+            true => size,
+            false => dice.log_uniform(self.ceiling / 8, self.ceiling),
+        });
     }
 
     /// A request that was made before.

@@ -1,5 +1,7 @@
 //! The passes that make a trace plainer without making it shorter.
 
+use std::collections::BTreeSet;
+
 use allocheck_model::policy::Key;
 use allocheck_model::sim::{DeviceSpec, Refusal};
 use allocheck_model::{Bytes, GIB, MIB, Op, PoolId, StreamId, Trace};
@@ -31,10 +33,11 @@ const PLAIN_SIZES: [u64; 18] = [
     4 * GIB,
 ];
 
-/// Lower is plainer: a listed size, then whole MiB, then whole blocks, then anything; then smaller.
+/// Lower is plainer: a listed size, a power of two, whole MiB, whole blocks, anything; then smaller.
 fn awkwardness(size: u64) -> (usize, u64) {
     let plain = [
         PLAIN_SIZES.contains(&size),
+        size >= MIB && size.is_power_of_two(),
         size.is_multiple_of(MIB),
         size % MIB == 1,
         size.is_multiple_of(512),
@@ -42,16 +45,31 @@ fn awkwardness(size: u64) -> (usize, u64) {
     (plain.iter().position(|is| *is).unwrap_or(plain.len()), size)
 }
 
-/// Tries plainer values for a size, until `set` with one of them keeps the failure.
-fn simplify(shrinker: &mut Shrinker, Bytes(size): Bytes, set: impl Fn(&mut Trace, Bytes)) {
-    let (whole, blocks) = (size / MIB * MIB, size / 512 * 512);
-    let near =
-        [whole / 2 / MIB * MIB, whole.saturating_sub(2 * MIB), whole, whole.saturating_add(MIB)];
-    let finer = [whole + 1, size / 1024 * 512, blocks, blocks.saturating_add(512), size / 2];
-    let candidates = PLAIN_SIZES.into_iter().chain(near).chain(finer);
-    let mut plainer =
-        candidates.filter(|other| *other > 0 && awkwardness(*other) < awkwardness(size));
-    plainer.any(|other| shrinker.attempt(|trace| set(trace, Bytes(other))));
+/// The values to try in place of a size. Steps halve, so a threshold is found as by bisection.
+fn plainer(size: u64) -> impl Iterator<Item = u64> {
+    let down = move |unit: u64| {
+        let steps = std::iter::successors(Some(size / unit / 2), |step| Some(step / 2));
+        let steps = steps.take_while(|step| *step > 0).chain([2, 0]);
+        steps.map(move |step| (size / unit).saturating_sub(step) * unit)
+    };
+    let up = move |unit: u64| size.checked_next_multiple_of(unit);
+    // The last few bytes of a size above 1 MiB are rarely worth a search.
+    let finer = down(512).chain(down(1)).filter(move |_| size < MIB);
+    (PLAIN_SIZES.into_iter().chain([1 << size.max(1).ilog2()]))
+        .chain(size.checked_next_power_of_two())
+        .chain(down(MIB).chain(up(MIB)).chain([size / MIB * MIB + 1]))
+        .chain(finer.chain([size / 512 * 512]).chain(up(512)))
+        .filter(move |other| *other > 0 && awkwardness(*other) < awkwardness(size))
+}
+
+/// Makes a size as plain as the failure allows. `replace` is given the old value and the new one.
+fn simplify(shrinker: &mut Shrinker, mut size: Bytes, replace: impl Fn(&mut Trace, Bytes, Bytes)) {
+    while let Some(kept) = plainer(size.0)
+        .map(Bytes)
+        .find(|&other| shrinker.attempt(|trace| replace(trace, size, other)))
+    {
+        size = kept;
+    }
 }
 
 pub(super) fn simplify_setup(shrinker: &mut Shrinker, kept: &[Key]) {
@@ -79,8 +97,28 @@ pub(super) fn simplify_setup(shrinker: &mut Shrinker, kept: &[Key]) {
     }
 }
 
-/// Lowers streams, and takes pools, alignments and counts off ops.
+/// The pool that an op names.
+fn pool_of(op: &mut Op) -> Option<&mut PoolId> {
+    match op {
+        Op::Alloc { pool, .. } | Op::Pool(pool, _) | Op::Capture(pool, _) => Some(pool),
+        Op::Enter(pool) | Op::Leave(pool) | Op::Release(pool) => Some(pool),
+        Op::EmptyCache(pool) => pool.as_mut(),
+        _ => None,
+    }
+}
+
+/// Numbers the pools from 1, in the order that they have.
+fn renumber_pools(trace: &mut Trace) {
+    let named = trace.ops.iter_mut().filter_map(pool_of).map(|pool| *pool);
+    let named: BTreeSet<_> = named.chain([PoolId::DEFAULT]).collect();
+    for pool in trace.ops.iter_mut().filter_map(pool_of) {
+        *pool = PoolId(named.range(..*pool).count() as u32);
+    }
+}
+
+/// Lowers streams and pools, and takes pools, alignments and counts off ops.
 pub(super) fn simplify_ops(shrinker: &mut Shrinker) {
+    shrinker.attempt(renumber_pools);
     for stream in 1..8 {
         for lower in 0..stream {
             shrinker.attempt(|trace| {
@@ -124,10 +162,10 @@ pub(super) fn simplify_sizes(shrinker: &mut Shrinker) {
     for index in 0..length.unwrap_or(0) {
         for together in [true, false] {
             let Op::Alloc { request: own, .. } = shrinker.ops()[index] else { continue };
-            simplify(shrinker, own.size, |trace, size| {
+            simplify(shrinker, own.size, |trace, old, size| {
                 for (other, op) in trace.ops.iter_mut().enumerate() {
                     if let Op::Alloc { request, .. } = op
-                        && (other == index || together && request.size == own.size)
+                        && (other == index || together && request.size == old)
                     {
                         request.size = size;
                     }
@@ -137,9 +175,11 @@ pub(super) fn simplify_sizes(shrinker: &mut Shrinker) {
     }
     let setup = shrinker.best.trace.setup.clone();
     if setup.device.capacity != DeviceSpec::default().capacity {
-        simplify(shrinker, setup.device.capacity, |trace, size| trace.setup.device.capacity = size);
+        simplify(shrinker, setup.device.capacity, |trace, _, size| {
+            trace.setup.device.capacity = size
+        });
     }
     if let Some(limit) = setup.limit {
-        simplify(shrinker, limit, |trace, size| trace.setup.limit = Some(size));
+        simplify(shrinker, limit, |trace, _, size| trace.setup.limit = Some(size));
     }
 }
