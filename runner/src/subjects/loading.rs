@@ -6,7 +6,6 @@ use allocheck_harness::{Budget, Campaign, CannotRun, InProcess, Plan, Violation}
 use allocheck_impls::{Basic, Fast, Full, Locked};
 use allocheck_model::reference::model_of;
 use allocheck_model::{Policy, Trace};
-use allocheck_planted::Planted;
 
 use super::SubjectName;
 use super::sub_allocator::OffsetAllocator;
@@ -64,17 +63,19 @@ impl Loaded {
 
     /// Its plan, with the policies that the user named in place of its own.
     pub fn plan_under(&self, policies: &[Policy]) -> Plan {
+        let unclaimed_too = self.plan.unclaimed_too && policies.is_empty();
         let policies = if policies.is_empty() { &self.plan.policies } else { policies };
         // A setting that is named must not change in mid-case.
         let reconfigure =
             self.plan.reconfigure && policies.iter().all(|p| p.named().next().is_none());
-        Plan { policies: policies.to_vec(), reconfigure, ..self.plan.clone() }
+        Plan { policies: policies.to_vec(), unclaimed_too, reconfigure, ..self.plan.clone() }
     }
 
     /// The policy that it follows in a trace that names none.
     pub fn usual_policy(&self) -> Option<Policy> {
         match self.plan.policies.as_slice() {
             [] => None,
+            _ if self.plan.unclaimed_too => None,
             [only] => Some(only.clone()),
             _ => Some(Policy::default()),
         }
@@ -98,11 +99,8 @@ impl SubjectName {
             }
             SubjectName::Model => (InProcess::boxed(|setup, _| model_of(setup)), None),
             SubjectName::Planted(bug) => {
-                plan = Plan {
-                    drawn: Planted::SETTINGS.to_vec(),
-                    ..Plan::claiming([Policy::default()])
-                };
-                (InProcess::new(move |setup, _| Planted::new(bug, setup)), None)
+                plan = allocheck_planted::plan();
+                (bug.subject(), None)
             }
             SubjectName::OffsetAllocator => {
                 plan = Plan { drawn: Vec::new(), limits: false, ..Plan::default() };
