@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use allocheck_harness::{Budget, Campaign, CannotRun, Failure, Plan, Progress, Report, Shard, Subject};
+use allocheck_harness::{
+    Budget, Campaign, CannotRun, Failure, Plan, Progress, Report, Shard, Subject,
+};
 use allocheck_model::Policy;
 use allocheck_runner::{Loaded, Options, Purpose, SubjectName, catalogue, saved};
 use anyhow::{Context, ensure};
