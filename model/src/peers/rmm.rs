@@ -4,7 +4,7 @@
 //! here that is the order in which their streams were first used. The initial region is taken at the
 //! first request. A list that absorbs another has its event recorded again, which RMM should do.
 
-use super::{ChunkId, Chunks, ListId, Peer, rounded};
+use super::{ChunkId, Chunks, ListId, Peer};
 use crate::policy::Value;
 use crate::{
     Address, AllocError, Allocation, Allocator, Bytes, Counters, Device, DriverError, Event,
@@ -121,7 +121,11 @@ impl Allocator for Rmm {
         device: &mut dyn Device,
         request: Request,
     ) -> Result<Allocation, AllocError> {
-        let Some(size) = rounded(request, STEP)? else { return Ok(Allocation::NULL) };
+        // RMM has no largest request, so even an exabyte goes to the driver.
+        let size = match request.size.0.checked_next_multiple_of(STEP.0) {
+            Some(0) => return Ok(Allocation::NULL),
+            size => Bytes(size.ok_or(AllocError::OUT_OF_MEMORY)?),
+        };
         if let Some(initial) = self.initial {
             let default = self.list_of(StreamId(0));
             self.chunks.grow(device, default, initial)?;

@@ -9,7 +9,7 @@ use super::words::{Fault, Words};
 use super::{Expect, FORMAT_VERSION, Op, PACKED_PAGE, StartSegment, Trace};
 use crate::sim::{DeviceSpec, Holder, Refusal};
 use crate::{
-    AllocId, Block, BlockState, Bytes, Counter, DriverCall, Home, KIB, MemoryStats, PoolId,
+    AllocId, Block, BlockState, Bytes, Counter, DriverCall, Home, KIB, MemoryStats, Policy, PoolId,
     PoolOptions, Request, Segment, Span, suggest,
 };
 
@@ -212,8 +212,11 @@ impl Parser {
                 Op::Claim(Holder::Peer { owner, mapper }, words.size()?)
             }
             "settings" => {
-                let (conf, policy) = (words.rest(), self.trace.setup.policy.clone());
-                policy.unwrap_or_default().reconfigured(conf).map_err(|error| error.to_string())?;
+                let (conf, policy) =
+                    (words.rest(), self.trace.setup.policy.clone().unwrap_or_default());
+                // A value that only the other settings rule out makes an op that does not apply.
+                let alone = |_| Policy::plain(policy.family()).reconfigured(conf);
+                policy.reconfigured(conf).or_else(alone).map_err(|error| error.to_string())?;
                 Op::Configure(conf.into())
             }
             _ => Op::Stream(keyword.parse().expect("the rest are stream ops"), words.stream()?),
