@@ -20,6 +20,9 @@ use crate::{CannotRun, Check, Class, Failure, Plan, Reach, Run, Subject, Violati
 /// How many steps proptest gets to shrink a tape, before the passes that know traces take over.
 const TAPE_SHRINK_STEPS: usize = 400;
 
+/// A violation this early in its case leaves proptest nothing to gain.
+const ALREADY_SHORT: usize = 12;
+
 /// When a campaign ends, if nothing fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Budget {
@@ -67,7 +70,7 @@ pub struct Campaign<'a> {
     pub jobs: usize,
     /// Whether an efficiency finding is a failure.
     pub deny_efficiency: bool,
-    /// How long one violation may be shrunk.
+    /// How long a failure may be shrunk. A finding or a known fault gets a quarter of it.
     pub shrink_time: Duration,
     /// Names the listed fault of a real allocator that a violation is. Those do not fail the run.
     pub known: &'a (dyn Fn(&Violation, &Trace) -> Option<&'static str> + Sync),
@@ -138,9 +141,29 @@ impl Campaign<'_> {
         let plan = self.plan.unwrap_or(&no_policy);
         let Tally { mut report, examples, error, .. } = self.explore(subject, plan);
         error.map_or(Ok(()), Err)?;
-        for (meaning, (case, failure)) in examples {
+        let shrink = |(meaning, (case, failure)): (Meaning, (u64, Failure))| {
             (self.progress)(Progress::Shrinking(failure.violation.check));
-            let failure = self.shrink(subject, plan, meaning, Some(case), failure);
+            (meaning, self.shrink(subject, plan, meaning, Some(case), failure))
+        };
+        // The failure comes first and alone, since it is what the user waits for.
+        let mut examples: Vec<_> = examples.into_iter().collect();
+        let mut shrunk: Vec<_> = examples
+            .extract_if(.., |(meaning, _)| *meaning == Meaning::Failure)
+            .map(shrink)
+            .collect();
+        while !examples.is_empty() {
+            let batch = examples.drain(..self.jobs.clamp(1, examples.len()));
+            std::thread::scope(|scope| {
+                let threads: Vec<_> =
+                    batch.map(|example| scope.spawn(|| shrink(example))).collect();
+                shrunk.extend(
+                    threads
+                        .into_iter()
+                        .map(|thread| thread.join().expect("shrinking does not panic")),
+                );
+            });
+        }
+        for (meaning, failure) in shrunk {
             match meaning {
                 Meaning::Failure => report.failure = Some(failure),
                 Meaning::Finding(_) => report.findings.push(failure),
@@ -294,10 +317,13 @@ impl Campaign<'_> {
         mut failure: Failure,
     ) -> Failure {
         let (started, check) = (Instant::now(), failure.violation.check);
-        let out_of_time = || started.elapsed() > self.shrink_time || self.interrupted.load(Relaxed);
+        let allowed = self.shrink_time / if meaning == Meaning::Failure { 1 } else { 4 };
+        let out_of_time = || started.elapsed() > allowed || self.interrupted.load(Relaxed);
         // Dropping a word lets later sizes aim afresh, which no change to a trace can do. It costs a
         // run for each word, so it is for short tapes, and not for runs that end in a long wait.
-        let tree = case.map(|case| self.tape_tree(case)).filter(|_| check != Check::Hang);
+        let tree = case
+            .map(|case| self.tape_tree(case))
+            .filter(|_| check != Check::Hang && failure.violation.step >= ALREADY_SHORT);
         if let Some(mut tree) =
             tree.filter(|tree| tree.current().len() < HEADER_WORDS + TAPE_SHRINK_STEPS)
         {

@@ -4,7 +4,8 @@
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
-#include <cmath>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <set>
 
@@ -46,8 +47,13 @@ void allocheck_configure(const char *, const char *settings, uint64_t limit) {
   allocator().init(1);
   size_t free, total;
   cudaMemGetInfo(&free, &total);
+  if (limit == UINT64_MAX) return;
+  if (limit >= total) {
+    std::fputs("PyTorch cannot be given a limit that is not below the device's total\n", stderr);
+    std::_Exit(ALLOCHECK_CANNOT_RUN);
+  }
   // A quarter of a byte more, since PyTorch multiplies again and rounds down or to the nearest.
-  if (limit < total) allocator().setMemoryFraction((limit + 0.25) / total, 0);
+  allocator().setMemoryFraction((limit + 0.25) / total, 0);
 }
 
 void *allocheck_malloc(size_t size, int, cudaStream_t stream) {

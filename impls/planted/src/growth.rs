@@ -111,6 +111,7 @@ impl Planted {
         let own = self.blocks.free.range((need.home, 0, 0)..(need.home, u64::MAX, 0)).next_back();
         let allocated = Bytes(self.totals.allocated.max(0) as u64);
         AllocError::OutOfMemory(Oom::Figures(Box::new(OomFigures {
+            exceeded_reserve: None,
             family: Family::Pytorch2_11,
             expandable: self.settings.expandable,
             want: Bytes(if self.has(Bug::MessageShowsRequest) {

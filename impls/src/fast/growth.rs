@@ -13,11 +13,12 @@ impl<S: Stats> Fast<S> {
         bin: BinId,
         size: u64,
     ) -> Result<Handle, AllocError> {
-        if !self.pools.capturing || self.tuning.rules.collects_in_capture {
+        let frozen = self.pools.capturing && !self.tuning.rules.releases_in_capture;
+        if !frozen {
             self.collect(device);
         }
         let mut found = self.grow(device, bin, size).or_else(|| self.borrow(bin, size));
-        if found.is_none() && self.shed_oversize(device, bin, size) {
+        if found.is_none() && !frozen && self.shed_oversize(device, bin, size) {
             found = self.grow(device, bin, size);
         }
         if found.is_none() && !self.pools.suspended && !self.tuning.is_documented() {
@@ -94,8 +95,9 @@ impl<S: Stats> Fast<S> {
             family: self.tuning.family,
             expandable: self.tuning.expandable,
             want: Bytes(self.tuning.segment_size(size)),
-            exceeded_reserve: (self.tuning.chosen_reserve())
-                .filter(|_| self.tuning.exceeds_reservation(bin.kind(), size)),
+            exceeded_reserve: (self.tuning.chosen_reserve()).filter(|reserve| {
+                self.tuning.expandable && self.tuning.segment_size(size) > reserve.0
+            }),
             card: device.memory_info(),
             limit: self.tuning.limit.map(Bytes),
             allocated: Bytes(allocated.unwrap_or_default()),

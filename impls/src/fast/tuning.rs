@@ -98,19 +98,18 @@ impl Tuning {
         if kind == Kind::Small || self.is_documented() { 2 * MIB } else { self.large_segment }
     }
 
-    /// The setting's own size, before it is capped and rounded to pages.
+    fn usual_reserve(&self) -> u64 {
+        self.total + (self.total >> 3)
+    }
+
+    /// The setting's own size, before it is rounded to pages, if it is less than the usual one.
     pub fn chosen_reserve(&self) -> Option<Bytes> {
-        self.reservation.map(|reservation| reservation.on(Bytes(self.total)))
+        Some(self.reservation?.on(Bytes(self.total))).filter(|size| size.0 < self.usual_reserve())
     }
 
     pub fn reservation_size(&self, kind: Kind) -> u64 {
-        let wanted = self.chosen_reserve().map_or(u64::MAX, |size| size.0);
-        wanted.min(self.total + (self.total >> 3)).max(1).next_multiple_of(self.page(kind))
-    }
-
-    /// Whether the policy turns a request down because no reservation would hold it.
-    pub fn exceeds_reservation(&self, kind: Kind, size: u64) -> bool {
-        self.expandable && self.rules.checks_reservation && self.reservation_size(kind) < size
+        let wanted = self.chosen_reserve().map_or(self.usual_reserve(), |size| size.0);
+        wanted.max(1).next_multiple_of(self.page(kind))
     }
 
     /// The smallest end that is split off a block.

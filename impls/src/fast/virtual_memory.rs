@@ -55,7 +55,8 @@ impl<S: Stats> Fast<S> {
         let (length, page) =
             (self.tuning.reservation_size(bin.kind()), self.tuning.page(bin.kind()));
         let address = device.reserve(Bytes(length)).ok()?.0;
-        if self.tuning.exceeds_reservation(bin.kind(), size)
+        if self.tuning.rules.checks_reservation
+            && length < size
             && device.unreserve(Span::new(Address(address), Bytes(length))).is_ok()
         {
             return None;

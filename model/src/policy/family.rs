@@ -41,8 +41,8 @@ pub struct Rules {
     pub pool_options: bool,
     /// Only a graph capture suspends events and retries, not every routing (V8).
     pub only_captures_suspend: bool,
-    /// Garbage is collected even while a graph is captured (V8).
-    pub collects_in_capture: bool,
+    /// Garbage and oversize segments are released even while a graph is captured (V8).
+    pub releases_in_capture: bool,
     /// A fraction's limit is rounded to the nearest byte, not down (V7).
     pub rounds_limit: bool,
     /// A new reservation that cannot hold its request is given back at once (V6).
@@ -83,7 +83,7 @@ const PYTORCH_2_11: Rules = Rules {
     oldest_routing_wins: false,
     pool_options: true,
     only_captures_suspend: false,
-    collects_in_capture: true,
+    releases_in_capture: true,
     rounds_limit: false,
     checks_reservation: false,
     oom_advice: [ADVICE; 2],
@@ -120,7 +120,7 @@ const PYTORCH_2_16: Rules = Rules {
         Key::ThrowOnCudamallocOom,
     ],
     only_captures_suspend: true,
-    collects_in_capture: false,
+    releases_in_capture: false,
     rounds_limit: true,
     checks_reservation: true,
     oom_advice: [

@@ -7,13 +7,15 @@ use crate::{AllocError, BlockState, Bytes, Device, Home, Kind, Oom, OomFigures, 
 impl Reference {
     /// R15: stops at the first step that yields a block. The cache is not searched again.
     pub(super) fn miss(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
-        if self.family.rules().collects_in_capture || !self.owners.capturing() {
+        let may_release = self.family.rules().releases_in_capture || !self.owners.capturing();
+        if may_release {
             self.collect_garbage(device);
         }
         if let Some(place) = self.grow(device, need).or_else(|| self.borrow(need)) {
             return Some(place);
         }
-        if self.release_oversize(device, need)
+        if may_release
+            && self.release_oversize(device, need)
             && let Some(place) = self.grow(device, need)
         {
             return Some(place);
@@ -89,8 +91,9 @@ impl Reference {
             expandable: self.settings.expandable,
             want: self.want(need),
             exceeded_reserve: (self.settings.reservation.map(|chosen| chosen.on(self.total)))
-                .filter(|_| {
-                    self.settings.expandable && need.size > self.reservation(need.home.kind)
+                .filter(|chosen| {
+                    self.settings.expandable
+                        && *chosen < self.full_reservation().min(self.want(need))
                 }),
             card: device.memory_info(),
             limit: self.limit,

@@ -32,7 +32,7 @@ impl Allocator for OffsetAllocator {
             return Ok(Allocation::NULL);
         }
         if request.size >= Request::TOO_LARGE {
-            return Err(AllocError::TooLarge);
+            return Err(AllocError::OUT_OF_MEMORY);
         }
         if self.heap.is_none() && self.size > Bytes::ZERO {
             self.base = device.malloc(self.size)?;

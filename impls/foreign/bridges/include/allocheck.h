@@ -43,6 +43,9 @@ const char *allocheck_last_error(void);
  * bytes that may be reserved (UINT64_MAX for no limit). With it, settings and limits are drawn. */
 void allocheck_configure(const char *policy, const char *settings, uint64_t limit);
 
+/* Exiting with this status, with the reason on standard error, means that the case cannot be run. */
+#define ALLOCHECK_CANNOT_RUN 86
+
 /* Applies a settings string between requests. */
 void allocheck_reconfigure(const char *settings);
 
