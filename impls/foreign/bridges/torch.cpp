@@ -3,6 +3,7 @@
 #include <allocheck.h>
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/util/ApproximateClock.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -13,6 +14,12 @@ namespace c10::cuda {
 namespace _internal { void setHasPrimaryContext(bool (*)(DeviceIndex)); }
 namespace detail { __attribute__((weak)) void init_p2p_access_cache(int64_t); }
 }  // namespace c10::cuda
+
+// Every snapshot would otherwise calibrate a clock, which takes far longer than the rest of a case.
+// Only the times of a recorded history depend on it.
+std::function<c10::time_t(c10::approx_time_t)> c10::ApproximateClockToUnixTimeConverter::makeConverter() {
+  return [](approx_time_t) { return time_t{}; };
+}
 
 namespace caching = c10::cuda::CUDACachingAllocator;
 

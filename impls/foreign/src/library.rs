@@ -8,7 +8,7 @@ use allocheck_model::{
     Device, Features, Home, Kind, MemoryStats, Oom, PoolId, PoolOp, Request, Segment, Setup, Span,
     StreamId,
 };
-use libloading::os::unix::{Library as Loaded, RTLD_GLOBAL, RTLD_LAZY};
+use libloading::os::unix::{Library as Loaded, RTLD_GLOBAL, RTLD_LAZY, RTLD_NOW};
 
 use super::stand_in::{self, StreamHandle};
 use super::{LibraryFile, exceptions, pulse};
@@ -76,13 +76,22 @@ impl Library {
         if file.is_cpp {
             // SAFETY: it is the system's C++ runtime. If it is missing, the library's own load says so.
             std::mem::forget(unsafe {
-                Loaded::open(Some("libstdc++.so.6"), RTLD_LAZY | RTLD_GLOBAL)
+                Loaded::open(Some("libstdc++.so.6"), RTLD_NOW | RTLD_GLOBAL)
             });
         }
     }
 
-    /// Loads the library, and so runs its initializers.
+    /// Loads the library, and so runs its initializers. A function that it lacks matters only if called.
     pub fn open(file: &LibraryFile) -> Result<Library, LoadError> {
+        Library::load(file, RTLD_LAZY)
+    }
+
+    /// Loads it with every symbol bound, so that no fork has to bind them again.
+    pub fn open_for_forks(file: &LibraryFile) -> Result<Library, LoadError> {
+        Library::load(file, RTLD_NOW)
+    }
+
+    fn load(file: &LibraryFile, binding: c_int) -> Result<Library, LoadError> {
         /// SAFETY: `F` must be the type that `allocheck.h` gives the symbol.
         unsafe fn find<F: Copy>(loaded: &Loaded, name: Option<String>) -> Option<F> {
             // SAFETY: passed on to the caller.
@@ -94,7 +103,7 @@ impl Library {
         // SAFETY: running the user's library is the point, and this process is there to be lost.
         // Each field has the type that the header declares.
         unsafe {
-            let loaded = Loaded::open(Some(&file.path), RTLD_LAZY).map_err(loader_error)?;
+            let loaded = Loaded::open(Some(&file.path), binding).map_err(loader_error)?;
             let loaded = &*std::mem::ManuallyDrop::new(loaded);
             Ok(Library {
                 malloc: find(loaded, malloc).ok_or_else(missing)?,

@@ -118,7 +118,7 @@ impl Foreign {
             }
             Foreign::Bridge(file) => {
                 stand_in::install(&file.cuda_names).map_err(cannot_run)?;
-                let library = Library::open(&file).map_err(cannot_run)?;
+                let library = Library::open_for_forks(&file).map_err(cannot_run)?;
                 (file, Some(library))
             }
         };

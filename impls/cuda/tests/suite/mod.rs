@@ -1,0 +1,48 @@
+//! What is asked of a card, real or not. It is one test, since it counts the card's free bytes.
+
+use allocheck_cuda::{CudaDevice, Patterns};
+use allocheck_model::{Address, Allocator, Bytes, Device, Request, Setup, Span, StreamId, contract};
+use allocheck_planted::{Bug, Planted};
+
+pub fn run() {
+    let mut card = CudaDevice::open(0).unwrap();
+    println!("on {}", card.name());
+    // Streams and events take some memory at their first use.
+    let mut patterns = Patterns::new(&mut card).unwrap();
+    assert_eq!(contract::departures(&mut card), [""; 0]);
+
+    for (bug, corrupts) in [(Bug::None, false), (Bug::FiledSizeRoundedUp, true)] {
+        assert_eq!(fill_and_read(&mut card, &mut patterns, bug, false), corrupts, "{bug}");
+    }
+    for (bug, corrupts) in [(Bug::None, false), (Bug::IgnoresRecordedStreams, true)] {
+        assert_eq!(fill_and_read(&mut card, &mut patterns, bug, true), corrupts, "{bug}");
+    }
+
+    let free = card.memory_info().free;
+    let range = Span::new(card.reserve(Bytes::mib(64)).unwrap(), Bytes::mib(40));
+    card.map(range, Bytes::mib(20)).unwrap();
+    assert_ne!(card.malloc(Bytes::mib(4)).unwrap(), Address::NULL);
+    card.give_everything_back();
+    assert_eq!(card.memory_info().free, free);
+}
+
+/// Says whether the patterns alone, with no look at addresses, find the allocator corrupting data.
+fn fill_and_read(card: &mut CudaDevice, patterns: &mut Patterns, bug: Bug, on_another_stream: bool) -> bool {
+    let (own, reader) = (StreamId(0), StreamId(on_another_stream.into()));
+    let (mut allocator, mut live) = (Planted::new(bug, &Setup::default()), Vec::new());
+    for step in 0..200 {
+        let request = Request::new(Bytes(1 + step as u64 * 7919 % 30_000), own);
+        let block = allocator.alloc(card, request).unwrap();
+        let span = Span::new(block.address, request.size);
+        live.push((block, request, span, patterns.fill(card, span, own).unwrap()));
+        while live.len() > if step < 199 { 8 } else { 0 } {
+            let (block, request, span, word) = live.remove(step % live.len());
+            patterns.read_later(card, span, word, reader).unwrap();
+            allocator.record_stream(card, block, reader);
+            allocator.free(card, block, request);
+        }
+    }
+    patterns.run_all(card).unwrap();
+    card.give_everything_back();
+    patterns.corruption.take().is_some()
+}
