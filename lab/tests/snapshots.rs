@@ -9,7 +9,6 @@ use allocheck_lab::input;
 use allocheck_lab::snapshot::Snapshot;
 use allocheck_lab::what_if::allocator_for;
 use allocheck_model::{Bytes, Trace};
-use proptest::prelude::*;
 
 fn snapshot(name: &str) -> Snapshot {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/recordings").join(name);
@@ -61,31 +60,39 @@ fn seeds() -> Vec<Vec<u8>> {
     heads.map(|head| Format::Pickle.write(&trace(head).into()).unwrap()).into()
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::with_cases(200) })]
-
-    /// Whatever is read must also replay, or be refused, with no panic.
-    #[test]
-    fn a_damaged_snapshot_is_read_or_refused(seed: u64) {
-        let mut dice = fastrand::Rng::with_seed(seed);
-        for sound in seeds().iter().cycle().take(200) {
-            let mut bytes = sound.clone();
-            for _ in 0..dice.u8(1..4) {
-                let [at, from] = [(); 2].map(|()| dice.usize(2..bytes.len() - 8));
-                match dice.u8(..4) {
-                    0 => bytes[at] = dice.u8(..),
-                    1 => bytes[at] ^= 1 << dice.u8(..8),
-                    2 => bytes.copy_within(from..from + dice.usize(1..8), at),
-                    _ => _ = bytes.remove(at),
-                }
-            }
-            if let Ok(mut job) = read_input(Box::new(Cursor::new(bytes)), None) {
-                for _ in 0..2 {
-                    let replay = replay(&|setup, _| allocator_for(setup), &job.trace, &mut |_, _| {});
-                    prop_assert_eq!(replay.ok().and_then(|replay| replay.run.violation).map(|v| v.evidence), None);
-                    job.trace.forget_answers();
-                }
+/// Whatever is read must also replay soundly or be refused, as recorded and as a what-if.
+fn damage(seed: u64) {
+    let mut dice = fastrand::Rng::with_seed(seed);
+    for sound in seeds().iter().cycle().take(200) {
+        let mut bytes = sound.clone();
+        for _ in 0..dice.u8(1..4) {
+            let [at, from] = [(); 2].map(|()| dice.usize(2..bytes.len() - 8));
+            match dice.u8(..4) {
+                0 => bytes[at] = dice.u8(..),
+                1 => bytes[at] ^= 1 << dice.u8(..8),
+                2 => bytes.copy_within(from..from + dice.usize(1..8), at),
+                _ => _ = bytes.remove(at),
             }
         }
+        let Ok(mut job) = read_input(Box::new(Cursor::new(bytes)), None) else { continue };
+        for _ in 0..2 {
+            let replay = replay(&|setup, _| allocator_for(setup), &job.trace, &mut |_, _| {});
+            if let Some(violation) = replay.ok().and_then(|replay| replay.run.violation) {
+                panic!("seed {seed}: {}\n{}", violation.evidence, job.trace);
+            }
+            job.trace.forget_answers();
+        }
     }
+}
+
+#[test]
+fn a_damaged_snapshot_is_read_or_refused() {
+    // The first has a reservation with nothing mapped.
+    [11_735_740_551_915_224_858].into_iter().chain(0..200).for_each(damage);
+}
+
+#[test]
+#[ignore = "damages half a million files"]
+fn all_sorts_of_damage_are_survived() {
+    (200..2700).for_each(damage);
 }

@@ -65,7 +65,9 @@ fn sized(
                 if may_exceed && unsplit { reach.max(size) } else { size }
             }
         };
-        (Bytes::ZERO < size && size <= room).then_some((Span::new(address, size), *block))
+        let is_at_home = sizes::is_small(block.requested.0) == (range.home.kind == Kind::Small);
+        (is_at_home && Bytes::ZERO < size && size <= room)
+            .then_some((Span::new(address, size), *block))
     };
     old.iter().zip(nexts).map(size).collect()
 }

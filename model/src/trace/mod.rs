@@ -155,6 +155,8 @@ impl StartSegment {
             "has a size that no segment has"
         } else if !blocks.iter().all(is_sound) || expandable && !is_pages(span) {
             "has a block that is not a multiple of 512 bytes, or a gap that is not whole pages"
+        } else if self.segment.bytes(BlockState::Unmapped) == span.size {
+            "has nothing mapped"
         } else if live.clone().count() != self.live.len()
             || live.zip(&self.live).any(|(b, (_, size))| !(1..=b.span.size.0).contains(&size.0))
         {
