@@ -97,6 +97,8 @@ pub(super) fn layout(
         let Range { mut span, home, expandable } = runs[0];
         let mut taken = Vec::new();
         if expandable {
+            // The setting was turned off at some point, and the history does not say when.
+            settings.expandable.then_some(())?;
             let page =
                 if home.kind == Kind::Small { Bytes::mib(2) } else { settings.large_segment };
             span = Span::new(
