@@ -118,8 +118,8 @@ pub(super) fn layout(
                 ));
             }
         }
-        let mut live = Vec::new();
-        while let Some((block, old)) = blocks.next_if(|(block, _)| span.contains(*block)) {
+        let (mut live, top) = (Vec::new(), runs.last()?.span.end());
+        while let Some((block, old)) = blocks.next_if(|(block, _)| block.end() <= top) {
             taken.push((block, BlockState::Live));
             live.push((old.id, old.requested));
         }
