@@ -65,7 +65,9 @@ fn sized(
                 if may_exceed && unsplit { reach.max(size) } else { size }
             }
         };
-        (Bytes::ZERO < size && size <= room).then_some((Span::new(address, size), *block))
+        let is_at_home = sizes::is_small(block.requested.0) == (range.home.kind == Kind::Small);
+        (is_at_home && Bytes::ZERO < size && size <= room)
+            .then_some((Span::new(address, size), *block))
     };
     old.iter().zip(nexts).map(size).collect()
 }
@@ -95,6 +97,8 @@ pub(super) fn layout(
         let Range { mut span, home, expandable } = runs[0];
         let mut taken = Vec::new();
         if expandable {
+            // The setting was turned off at some point, and the history does not say when.
+            settings.expandable.then_some(())?;
             let page =
                 if home.kind == Kind::Small { Bytes::mib(2) } else { settings.large_segment };
             span = Span::new(
@@ -114,8 +118,8 @@ pub(super) fn layout(
                 ));
             }
         }
-        let mut live = Vec::new();
-        while let Some((block, old)) = blocks.next_if(|(block, _)| span.contains(*block)) {
+        let (mut live, top) = (Vec::new(), runs.last()?.span.end());
+        while let Some((block, old)) = blocks.next_if(|(block, _)| block.end() <= top) {
             taken.push((block, BlockState::Live));
             live.push((old.id, old.requested));
         }
