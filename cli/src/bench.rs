@@ -61,6 +61,9 @@ impl Args {
             .map(Ok)
             .chain(traces)
             .collect::<anyhow::Result<Vec<_>>>()?;
+        for (subject, policy) in self.subjects.iter().zip(self.policy.iter().cycle()) {
+            subject.value.can_follow(&policy.value)?;
+        }
         let loaded = self.subjects.iter().map(|subject| subject.value.load(Purpose::Check));
         let loaded = loaded.collect::<Result<Vec<_>, _>>()?;
 

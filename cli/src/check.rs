@@ -13,8 +13,10 @@ use allocheck_runner::{Loaded, Purpose, SubjectName, catalogue, saved};
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
+use crate::lab::files;
 use crate::options::{Deny, Place, Typed, read_trace};
 use crate::output::{self, Outcome, bad, count, counted, field, good, notable, say};
+use crate::record;
 
 /// Check an allocator on generated sequences, and shrink what fails
 #[derive(clap::Args)]
@@ -30,6 +32,9 @@ pub struct Args {
     /// named are drawn
     #[arg(long)]
     policy: Option<Typed<Policy>>,
+    /// Also save one long case as a recording (.jsonl, .jsonl.gz)
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
     /// List the subjects
     #[arg(long)]
     list: bool,
@@ -92,8 +97,18 @@ impl Args {
         if self.list {
             return Ok(list());
         }
-        let loaded = self.effort.load(&self.subject.value)?;
-        Ok(self.effort.check(&self.subject.text, &loaded, self.policy.as_ref())?.outcome)
+        self.record.iter().try_for_each(|path| files::check_output(path, &[]))?;
+        let loaded = self.effort.load(&self.subject.value, self.policy.as_ref())?;
+        let checked = self.effort.check(&self.subject.text, &loaded, self.policy.as_ref())?;
+        if let Some(path) = &self.record {
+            record::save(
+                path,
+                &self.subject.text,
+                &loaded,
+                record::long_case(&checked.plan, checked.seed)?,
+            )?;
+        }
+        Ok(checked.outcome)
     }
 }
 
@@ -111,6 +126,7 @@ fn list() -> Outcome {
 pub struct Checked {
     pub outcome: Outcome,
     pub failures: Vec<Failure>,
+    pub plan: Plan,
     pub seed: u64,
     pub cases: u64,
 }
@@ -152,7 +168,12 @@ impl Saved {
 }
 
 impl Effort {
-    pub fn load(&self, subject: &SubjectName) -> Result<Loaded, CannotRun> {
+    pub fn load(
+        &self,
+        subject: &SubjectName,
+        policy: Option<&Typed<Policy>>,
+    ) -> Result<Loaded, CannotRun> {
+        policy.iter().try_for_each(|policy| subject.can_follow(&policy.value))?;
         subject.load(self.place.options(Purpose::Check))
     }
 
@@ -250,7 +271,13 @@ impl Effort {
             "skipped": report.reach.skipped(),
         });
         let failures = failures.into_iter().map(|saved| saved.failure).collect();
-        Ok(Checked { outcome: Outcome { held, text, json }, failures, seed, cases: report.cases })
+        Ok(Checked {
+            outcome: Outcome { held, text, json },
+            failures,
+            plan,
+            seed,
+            cases: report.cases,
+        })
     }
 
     fn campaign(&self, loaded: &Loaded, plan: &Plan, seed: u64) -> anyhow::Result<Report> {
@@ -301,7 +328,7 @@ impl Effort {
         let mut failures = Vec::new();
         for path in saved::list(&self.out).with_context(|| self.out.display().to_string())? {
             let mut trace = read_trace(&path)?;
-            loaded.card.iter().for_each(|card| card.confine(&mut trace.setup));
+            loaded.card.iter().for_each(|card| card.confine(&mut trace));
             if !plan.covers(&trace.setup) {
                 continue;
             }

@@ -61,7 +61,10 @@ impl Args {
         let traces =
             self.traces.iter().map(|path| Ok((path.display().to_string(), read_trace(path)?)));
         let traces = traces.collect::<anyhow::Result<Vec<_>>>()?;
-        let loaded = [self.effort.load(&self.old.value)?, self.effort.load(&self.new.value)?];
+        let loaded = [
+            self.effort.load(&self.old.value, self.policy.as_ref())?,
+            self.effort.load(&self.new.value, self.policy.as_ref())?,
+        ];
         let claimed = self.policy.as_ref().map(|policy| policy.value.clone());
         let sides = [(&self.old, &loaded[0]), (&self.new, &loaded[1])].map(|(name, loaded)| Side {
             name: &name.text,
@@ -74,7 +77,7 @@ impl Args {
             same_placement: self.same_placement,
         };
 
-        let Checked { outcome: checked, failures, seed, cases } =
+        let Checked { outcome: checked, failures, seed, cases, .. } =
             self.effort.check(&self.new.text, &loaded[1], self.policy.as_ref())?;
         let difference =
             gate::shortest_difference(&sides, seed, (cases / DIFFERENCE_SHARE).clamp(200, 2_000))?;

@@ -6,6 +6,7 @@ mod gate;
 mod lab;
 mod options;
 mod output;
+mod record;
 
 use std::process::ExitCode;
 

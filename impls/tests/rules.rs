@@ -88,6 +88,9 @@ scenarios! {
          b = block 0xa00000 2MiB; segment 0x2000000 2MiB small in p1; \
          expect requested 5MiB, allocated 6MiB, reserved 22MiB, inactive_split 14MiB; \
          alloc 3MiB @s1; expect address 0x200000; free a; alloc 1 in p1; expect address 0x2000000",
+    a_warm_starts_expandable_blocks_are_skipped_if_the_setting_is_off:
+        "policy pytorch; segment 0x200000 40MiB large expandable; a = block 0x200000 4MiB; \
+         unmapped 0x1600000 20MiB; alloc 1; alloc 5MiB; expect reserved 42MiB",
     a_warm_start_may_be_expandable:
         "policy pytorch,expandable_segments:True; segment 0x200000 100MiB large expandable; \
          unmapped 0x200000 20MiB; a = block 0x1600000 4MiB; unmapped 0x2a00000 60MiB; \

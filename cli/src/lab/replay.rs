@@ -7,11 +7,11 @@ use allocheck_lab::compare::{ENDS_IN_OOM, ends_in_oom};
 use allocheck_lab::job::Job;
 use allocheck_lab::what_if::replay_alone;
 use allocheck_model::{Bytes, Policy, Trace};
-use allocheck_runner::{Purpose, SubjectName};
+use allocheck_runner::{Options, Purpose, SubjectName};
 use serde_json::json;
 
 use super::files;
-use crate::options::{self, Deny, Typed};
+use crate::options::{self, Deny, Place, Typed};
 use crate::output::{Outcome, bad, count, counted, field, good, notable, say};
 
 /// Who names no subject asks about the trace, and on a long one the model would double the wait.
@@ -50,10 +50,21 @@ pub struct Args {
     /// Also print what nvidia-smi would show at the end
     #[arg(long)]
     smi: bool,
+    /// Save the run as a recording (.jsonl, .jsonl.gz)
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
+    /// Run a foreign subject in this process, where a debugger or a sanitizer sees it
+    #[arg(long, conflicts_with_all = ["threads", "record"])]
+    in_process: bool,
+    #[command(flatten)]
+    place: Place,
 }
 
 impl Args {
     pub fn run(self) -> anyhow::Result<Outcome> {
+        self.record
+            .iter()
+            .try_for_each(|path| files::check_output(path, std::slice::from_ref(&self.trace)))?;
         let Job { mut trace, mut notes, .. } = files::read_job(&self.trace, self.gpu)?;
         let policy = self.policy.as_ref().map(|policy| policy.value.clone());
         let died = ends_in_oom(&trace);
@@ -62,9 +73,23 @@ impl Args {
             notes.push(ENDS_IN_OOM.to_owned());
         }
         let subject = self.subject_for(&trace)?;
-        let loaded = subject.value.load(Purpose::Replay)?;
+        let loaded = subject
+            .value
+            .load(Options { in_process: self.in_process, ..self.place.options(Purpose::Replay) })?;
         trace.setup.policy = trace.setup.policy.take().or(loaded.usual_policy());
-        let replay = if self.subject.is_none() && trace.ops.len() > MOST_OPS_IN_LOCKSTEP {
+        trace.setup.policy.iter().try_for_each(|policy| subject.value.can_follow(policy))?;
+        if let Some(card) = &loaded.card {
+            card.confine(&mut trace);
+            notes.push(format!(
+                "on {}, with up to {} of it; recorded addresses are not compared",
+                card.name, card.share
+            ));
+        }
+        if let Some(path) = &self.record {
+            crate::record::save(path, &subject.text, &loaded, trace.clone())?;
+        }
+        let is_plain = self.subject.is_none() && loaded.card.is_none() && self.place.threads() == 1;
+        let replay = if is_plain && trace.ops.len() > MOST_OPS_IN_LOCKSTEP {
             notes.push(
                 "a trace this long is held against the model only if --subject is given".into(),
             );
@@ -148,14 +173,7 @@ impl Args {
     fn subject_for(&self, trace: &Trace) -> anyhow::Result<Typed<SubjectName>> {
         let peer = trace.setup.policy.as_ref().filter(|policy| policy.family().is_peer());
         let usual = if peer.is_some() { "model" } else { "fast" };
-        let subject = self.subject.clone().map_or_else(|| usual.parse(), Ok)?;
-        match (peer, &subject.value) {
-            (Some(peer), SubjectName::Fast | SubjectName::FastLocked) => anyhow::bail!(
-                "`{}` does not follow the policy `{peer}`: name another --policy, or use --subject model",
-                subject.text
-            ),
-            _ => Ok(subject),
-        }
+        Ok(self.subject.clone().map_or_else(|| usual.parse(), Ok)?)
     }
 
     fn describe_departures(&self, text: &mut String, trace: &Trace, replay: &Replay) {

@@ -48,6 +48,8 @@ impl<S: Stats> Allocator for Fast<S> {
     fn adopt(&mut self, segment: &Segment, requests: &[Bytes]) -> Vec<Allocation> {
         let Segment { span, home, expandable, .. } = *segment;
         let bin = self.pair(home.owner, home.stream).for_kind(home.kind);
+        self.tuning.has_expandable_segments |= expandable;
+        self.reconsider_plain();
         let page = if expandable { self.tuning.page(home.kind) } else { 0 };
         let mut rest = self.add_segment(bin, span.address.0, span.size.0, page, State::Free);
         self.bins[bin.index()].insert(&self.blocks, rest);

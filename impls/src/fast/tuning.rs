@@ -12,6 +12,8 @@ pub(super) struct Tuning {
     pub total: u64,
     pub limit: Option<u64>,
     pub expandable: bool,
+    /// Whether any may exist, whatever the setting is now.
+    pub has_expandable_segments: bool,
     pub large_segment: u64,
     pub max_split: u64,
     pub non_split_rounding: u64,
@@ -45,6 +47,7 @@ impl Tuning {
             total,
             limit,
             expandable: settings.expandable,
+            has_expandable_segments: settings.expandable,
             large_segment: settings.large_segment.0,
             max_split: settings.max_split.0,
             non_split_rounding: settings.max_non_split_rounding.0,
@@ -57,11 +60,11 @@ impl Tuning {
     }
 
     pub fn reconfigure(&mut self, settings: &Settings) {
-        // Ages and expandable segments outlast their settings, so the watch stays on, and it also
-        // keeps requests off the plain path.
-        let watched = self.watches_idle_segments || self.expandable;
+        // Ages and expandable segments outlast their settings.
+        let (watched, mixed) = (self.watches_idle_segments, self.has_expandable_segments);
         *self = Tuning::from_settings(self.family, settings, self.total, self.limit);
         self.watches_idle_segments |= watched;
+        self.has_expandable_segments |= mixed;
     }
 
     pub fn is_documented(&self) -> bool {
@@ -69,7 +72,8 @@ impl Tuning {
     }
 
     pub fn is_plain(&self) -> bool {
-        let fussy = self.expandable || self.max_split != u64::MAX || self.kept_bits.is_some();
+        let fussy =
+            self.has_expandable_segments || self.max_split != u64::MAX || self.kept_bits.is_some();
         !(fussy || self.watches_idle_segments || self.is_documented())
     }
 

@@ -2,6 +2,7 @@
 
 mod minimalloc;
 mod profile;
+mod record;
 mod recording;
 mod rmm_log;
 mod table;
@@ -14,6 +15,7 @@ use std::path::Path;
 use allocheck_model::trace::{Parser, TraceError};
 use allocheck_model::{Op, Trace};
 
+pub use record::{is_recordable, recording};
 pub(crate) use recording::DRIVER_MARGIN;
 pub use write::{Format, compressed_as};
 

@@ -21,6 +21,9 @@ pub(crate) const DRIVER_MARGIN: Bytes = Bytes::mib(2);
 
 #[derive(Deserialize)]
 struct Header {
+    /// The subject, if allocheck made the recording. It may then have no policy.
+    allocheck: Option<String>,
+    policy: Option<Policy>,
     torch: Option<String>,
     cupy: Option<String>,
     jax: Option<String>,
@@ -137,7 +140,10 @@ impl Reader {
         if header.op.is_some() {
             return Err("a recording begins with a header, not an op".into());
         }
-        let policy = self.policy(&header)?;
+        let policy = match header.allocheck {
+            Some(_) => header.policy.clone(),
+            None => Some(self.policy(&header)?),
+        };
         let total = header.device_total_bytes.unwrap_or(DeviceSpec::default().capacity);
         if total > DeviceSpec::LARGEST {
             return Err(format!(
@@ -147,7 +153,7 @@ impl Reader {
         }
         let obtainable = header.device_free_bytes.map(|free| free.saturating_sub(DRIVER_MARGIN));
         let setup = &mut self.trace.setup;
-        setup.policy = Some(policy);
+        setup.policy = policy;
         setup.limit = header.limit_bytes;
         setup.device.capacity = obtainable.unwrap_or(total).min(total);
         setup.device.context = total - setup.device.capacity;

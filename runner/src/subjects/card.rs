@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use allocheck_cuda::{Card, Corruption, CudaDevice, OnCard};
 use allocheck_harness::{CannotRun, Check, InProcess, Violation};
-use allocheck_model::{Bytes, Device, GIB, Setup};
+use allocheck_model::trace::{Expect, Expectation};
+use allocheck_model::{Bytes, Device, GIB, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::job::Local;
@@ -70,8 +71,16 @@ impl CardShare {
         Ok(CardShare { gpu, name: card.name(), share: share.down(Bytes::mib(2)) })
     }
 
-    /// Holds a setup to the share. The total that its policy sees stays as it was.
-    pub fn confine(&self, setup: &mut Setup) {
+    /// Holds a trace to the share, and drops what it expects of another driver's addresses. The total that
+    /// its policy sees stays as it was.
+    pub fn confine(&self, trace: &mut Trace) {
+        let is_of_addresses = |e: &Expectation| {
+            matches!(e.what, Expect::Address(_) | Expect::Driver(_) | Expect::Layout(_))
+        };
+        if trace.expectations.iter().any(is_of_addresses) || !trace.setup.start.is_empty() {
+            trace.forget_answers();
+        }
+        let setup = &mut trace.setup;
         let beyond = setup.device.capacity.saturating_sub(self.share);
         setup.device.capacity -= beyond;
         setup.device.context += beyond;

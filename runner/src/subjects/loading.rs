@@ -98,6 +98,18 @@ impl Loaded {
 }
 
 impl SubjectName {
+    /// Refuses a policy that one of our own allocators would silently take for PyTorch's.
+    pub fn can_follow(&self, policy: &Policy) -> Result<(), CannotRun> {
+        match self {
+            SubjectName::Fast | SubjectName::FastLocked if policy.family().is_peer() => {
+                Err(CannotRun(format!(
+                    "the fast allocator does not follow the policy `{policy}`: name another --policy, or use the subject `model`"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Gets the subject ready. A real peer may first have to be fetched and its bridge built.
     pub fn load(&self, options: impl Into<Options>) -> Result<Loaded, CannotRun> {
         let mut options = options.into();

@@ -1,7 +1,9 @@
 //! What is asked of a card, real or not. It is one test, since it counts the card's free bytes.
 
 use allocheck_cuda::{CudaDevice, Patterns};
-use allocheck_model::{Address, Allocator, Bytes, Device, Request, Setup, Span, StreamId, contract};
+use allocheck_model::{
+    Address, Allocator, Bytes, Device, Request, Setup, Span, StreamId, contract,
+};
 use allocheck_planted::{Bug, Planted};
 
 pub fn run() {
@@ -27,7 +29,12 @@ pub fn run() {
 }
 
 /// Says whether the patterns alone, with no look at addresses, find the allocator corrupting data.
-fn fill_and_read(card: &mut CudaDevice, patterns: &mut Patterns, bug: Bug, on_another_stream: bool) -> bool {
+fn fill_and_read(
+    card: &mut CudaDevice,
+    patterns: &mut Patterns,
+    bug: Bug,
+    on_another_stream: bool,
+) -> bool {
     let (own, reader) = (StreamId(0), StreamId(on_another_stream.into()));
     let (mut allocator, mut live) = (Planted::new(bug, &Setup::default()), Vec::new());
     for step in 0..200 {

@@ -1,0 +1,118 @@
+//! Writes a run as a recording, so that it can stand as ground truth for a version and a card.
+
+use std::collections::BTreeSet;
+
+use allocheck_harness::{Answer, Transcript};
+use allocheck_model::sim::StreamOp;
+use allocheck_model::{Op, PoolId, PoolOptions, Trace};
+use rustc_hash::FxHashSet;
+use serde_json::{Value, json};
+
+use super::DRIVER_MARGIN;
+
+/// Whether a recording can say this op.
+pub fn is_recordable(op: &Op) -> bool {
+    match op {
+        Op::Alloc { request, .. } => request.alignment == 0,
+        Op::Pool(_, options) => *options == PoolOptions::default(),
+        Op::Free(_) | Op::Use(..) | Op::Stream(..) | Op::EmptyCache(None) => true,
+        _ => false,
+    }
+}
+
+fn header(trace: &Trace, subject: &str, card: Option<&str>) -> Value {
+    let (setup, device) = (&trace.setup, &trace.setup.device);
+    let mut header = json!({
+        "allocheck": subject,
+        "policy": setup.policy,
+        "gpu": card.unwrap_or("simulated"),
+        "limit_bytes": setup.limit,
+        "device_total_bytes": device.total(),
+    });
+    let version = |policy: &allocheck_model::Policy| {
+        policy.family().to_string().strip_prefix("pytorch@").map(str::to_owned)
+    };
+    if let Some((version, policy)) =
+        setup.policy.as_ref().and_then(|policy| Some((version(policy)?, policy)))
+    {
+        (header["torch"], header["conf"]) = (version.into(), policy.conf().into());
+    }
+    if device.capacity != device.total() {
+        header["device_free_bytes"] = json!(device.capacity + DRIVER_MARGIN);
+    }
+    header
+}
+
+fn with_answer(mut row: Value, Answer { block, calls, counters }: &Answer) -> Value {
+    match block {
+        Some(Ok((address, _))) => row["addr"] = json!(address),
+        Some(Err(message)) => row["oom"] = json!(message),
+        None => {}
+    }
+    if !counters.is_empty() {
+        row["after"] =
+            counters.iter().map(|(counter, value)| (counter.to_string(), value)).collect();
+    }
+    if !calls.is_empty() {
+        row["driver"] = calls
+            .iter()
+            .map(|call| json!([call.action, call.span.address, call.span.size]))
+            .collect();
+    }
+    row
+}
+
+/// The recording of what `subject` answered to a trace, or the op that no recording can say.
+pub fn recording(
+    trace: &Trace,
+    transcript: &Transcript,
+    subject: &str,
+    card: Option<&str>,
+) -> Result<String, String> {
+    if let Some(op) = trace.ops.iter().find(|op| !is_recordable(op)) {
+        return Err(format!("a recording has no way to say `{}`", trace.line(op)));
+    }
+    let mut rows = vec![header(trace, subject, card)];
+    // A recording's streams are idle unless they are held.
+    let streams: BTreeSet<_> =
+        trace.ops.iter().filter_map(|op| op.clone().stream_mut().copied()).collect();
+    let mut held = if trace.setup.device.idle_streams { BTreeSet::new() } else { streams };
+    rows.extend(held.iter().map(|stream| json!({"op": "hold", "stream": stream})));
+    let mut live = FxHashSet::default();
+    for (op, answer) in trace.ops.iter().zip(&transcript.answers) {
+        let row = match *op {
+            Op::Alloc { id, request, pool } => {
+                live.extend(matches!(answer.block, Some(Ok(_))).then_some(id));
+                let mut row = json!({"op": "alloc", "id": id, "size": request.size, "stream": request.stream});
+                if pool != PoolId::DEFAULT {
+                    row["pool"] = json!(pool);
+                }
+                row
+            }
+            Op::Free(id) if live.remove(&id) => json!({"op": "free", "id": id}),
+            Op::Use(id, stream) if live.contains(&id) => {
+                json!({"op": "record_stream", "id": id, "stream": stream})
+            }
+            Op::Stream(op, stream) => {
+                let stays_held =
+                    op == StreamOp::Hold || op == StreamOp::Done && held.contains(&stream);
+                rows.extend(
+                    (op == StreamOp::Done && stays_held)
+                        .then(|| json!({"op": "drain", "stream": stream})),
+                );
+                _ = if stays_held { held.insert(stream) } else { held.remove(&stream) };
+                json!({"op": if stays_held { "hold" } else { "drain" }, "stream": stream})
+            }
+            Op::EmptyCache(_) => json!({"op": "empty_cache"}),
+            _ => continue,
+        };
+        rows.push(with_answer(row, answer));
+    }
+    rows.extend(
+        transcript
+            .memory_stats
+            .iter()
+            .map(|stats| json!({"op": "final_stats", "memory_stats": stats.by_key()})),
+    );
+    Ok(rows.iter().map(|row| format!("{row}\n")).collect())
+}
