@@ -28,9 +28,15 @@ pub unsafe extern "C" fn direct_malloc(size: usize, _: i32, stream: usize) -> us
     let pooled = fault == "race" && stream == 0 && (1..=4096).contains(&size);
     unsafe {
         match fault {
-            "chatter" => (println!("{{\"size\": {size}}}"), eprintln!("asked for {size}")).0,
+            "chatter" => {
+                println!("{{\"size\": {size}}}");
+                eprintln!("asked for {size}");
+            }
             "segfault" if triggered => std::ptr::write_volatile(8 as *mut u8, 1),
-            "abort" if triggered => (eprintln!("the books are wrong"), std::process::abort()).1,
+            "abort" if triggered => {
+                eprintln!("the books are wrong");
+                std::process::abort();
+            }
             "exit" if triggered => std::process::exit(0),
             "loop" if triggered => loop {
                 std::hint::spin_loop();

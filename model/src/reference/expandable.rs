@@ -49,7 +49,7 @@ impl Reference {
             };
             let pages = Span::new(start.address + have, gap.min((need.size - have).up(page)));
             device.map(pages, page).ok()?;
-            let mapped = self.heap.cut(start.segment, pages);
+            let mapped = self.heap.cut(Place { address: pages.address, ..start }, pages);
             self.heap.vacate(mapped, BlockState::Free);
             self.count_reserved(need.home.kind, pages.size.0 as i64, true);
         }
@@ -59,7 +59,8 @@ impl Reference {
     fn lowest_run(&self, need: Need) -> Option<Place> {
         let vacant = |state| matches!(state, BlockState::Free | BlockState::Unmapped);
         self.heap.unmapped_blocks(need.home).find_map(|gap| {
-            let below = self.heap.below(gap).filter(|(_, block)| block.state == BlockState::Free);
+            let below =
+                self.heap.vacant_below(gap).filter(|(_, block)| block.state == BlockState::Free);
             let start = below.map_or(gap, |(place, _)| place);
             let rest = self.heap.above(start).map(|(_, block)| block);
             let rest: Bytes = rest.take_while(|block| vacant(block.state)).map(|b| b.size).sum();
@@ -106,7 +107,7 @@ impl Reference {
         if device.wait_stream(home.stream).and_then(|()| device.unmap(pages)).is_err() {
             return;
         }
-        let unmapped = self.heap.cut(place.segment, pages);
+        let unmapped = self.heap.cut(place, pages);
         let joined = self.heap.vacate(unmapped, BlockState::Unmapped);
         self.count_reserved(home.kind, -(pages.size.0 as i64), true);
         if self.heap.is_whole(joined) && device.unreserve(reservation).is_ok() {

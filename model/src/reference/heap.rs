@@ -1,9 +1,8 @@
 //! Segments, the blocks that tile them, and the order of the vacant ones (R2, R3, R9, R14).
 //!
-//! Each segment holds its own blocks, so nothing can join across segments.
+//! A block is known by its segment and its address, so nothing can join across segments.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound::{Excluded, Unbounded};
+use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
@@ -18,6 +17,12 @@ pub(super) type SegmentId = u64;
 pub(super) struct Place {
     pub address: Address,
     pub segment: SegmentId,
+}
+
+impl Place {
+    fn after(self, block: &Block) -> Place {
+        Place { address: self.address + block.size, ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +40,6 @@ pub(super) struct Segment {
     pub home: Home,
     /// The page size of an expandable segment.
     pub page: Option<Bytes>,
-    blocks: BTreeMap<Address, Block>,
 }
 
 /// A free block's position in its pool and stream (R9, V1).
@@ -50,6 +54,7 @@ struct Rank {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Heap {
     segments: FxHashMap<SegmentId, Segment>,
+    blocks: FxHashMap<Place, Block>,
     made: SegmentId,
     order: Order,
 }
@@ -60,6 +65,8 @@ struct Order {
     oldest_first: bool,
     free: FxHashMap<Home, BTreeSet<Rank>>,
     unmapped: FxHashMap<Home, BTreeSet<Place>>,
+    /// Where each of them starts, by where it ends.
+    starts: FxHashMap<Place, Place>,
     /// Only the default large pool is ever collected, so only its clock is kept.
     clock: u64,
     inactive_split_change: (i64, i64),
@@ -87,15 +94,18 @@ impl Order {
             BlockState::Unmapped => {
                 set(self.unmapped.entry(segment.home).or_default(), place, present);
             }
-            BlockState::Live | BlockState::Pending => {}
+            BlockState::Live | BlockState::Pending => return,
         }
+        let end = place.after(block);
+        _ = if present { self.starts.insert(end, place) } else { self.starts.remove(&end) };
     }
 }
 
 /// One segment, open for change.
 struct Edit<'a> {
     id: SegmentId,
-    segment: &'a mut Segment,
+    segment: &'a Segment,
+    blocks: &'a mut FxHashMap<Place, Block>,
     order: &'a mut Order,
 }
 
@@ -103,14 +113,15 @@ impl Edit<'_> {
     fn put(&mut self, extent: Extent<u64>, state: BlockState, requested: Bytes) -> Place {
         let place = Place { address: Address(extent.address), segment: self.id };
         let block = Block { size: Bytes(extent.size), state, requested, stamp: self.order.clock };
-        self.segment.blocks.insert(place.address, block);
+        self.blocks.insert(place, block);
         self.order.note(self.segment, place, &block, true);
         place
     }
 
     fn take(&mut self, address: Address) -> (Extent<u64>, Block) {
-        let block = self.segment.blocks.remove(&address).expect("a block starts at this address");
-        self.order.note(self.segment, Place { address, segment: self.id }, &block, false);
+        let place = Place { address, segment: self.id };
+        let block = self.blocks.remove(&place).expect("a block starts at this address");
+        self.order.note(self.segment, place, &block, false);
         (Extent { address: address.0, size: block.size.0 }, block)
     }
 
@@ -128,8 +139,7 @@ impl Heap {
     }
 
     fn edit(&mut self, id: SegmentId) -> Edit<'_> {
-        let segment = self.segments.get_mut(&id).expect("a place names a segment that exists");
-        Edit { id, segment, order: &mut self.order }
+        Edit { id, segment: &self.segments[&id], blocks: &mut self.blocks, order: &mut self.order }
     }
 
     pub fn segment(&self, place: Place) -> &Segment {
@@ -141,24 +151,31 @@ impl Heap {
     }
 
     pub fn block(&self, place: Place) -> Block {
-        self.segment(place).blocks[&place.address]
+        self.blocks[&place]
     }
 
     /// R2: whether a block is its segment's only one.
     pub fn is_whole(&self, place: Place) -> bool {
-        self.segment(place).blocks.len() == 1
+        self.block(place).size == self.segment(place).span.size
     }
 
-    /// The block below, in the same segment.
-    pub fn below(&self, place: Place) -> Option<(Place, Block)> {
-        let (&address, &block) = self.segment(place).blocks.range(..place.address).next_back()?;
-        Some((Place { address, ..place }, block))
+    /// The block below, in the same segment, if it is free or unmapped.
+    pub fn vacant_below(&self, place: Place) -> Option<(Place, Block)> {
+        self.order.starts.get(&place).map(|&below| (below, self.block(below)))
+    }
+
+    /// A block and those above it in the same segment, in order.
+    fn upwards(&self, mut next: Place) -> impl Iterator<Item = (Place, Block)> {
+        std::iter::from_fn(move || {
+            let block = *self.blocks.get(&next)?;
+            let after = next.after(&block);
+            Some((std::mem::replace(&mut next, after), block))
+        })
     }
 
     /// The blocks above, in the same segment, nearest first.
     pub fn above(&self, place: Place) -> impl Iterator<Item = (Place, Block)> {
-        let blocks = self.segment(place).blocks.range((Excluded(place.address), Unbounded));
-        blocks.map(move |(&address, &block)| (Place { address, ..place }, block))
+        self.upwards(place.after(&self.block(place)))
     }
 
     /// The free blocks of a pool and stream that have at least `size` bytes, in R9 order.
@@ -185,7 +202,7 @@ impl Heap {
     /// Adds a segment that is one block.
     pub fn add(&mut self, span: Span, home: Home, page: Option<Bytes>, state: BlockState) -> Place {
         self.made += 1;
-        self.segments.insert(self.made, Segment { span, home, page, blocks: BTreeMap::new() });
+        self.segments.insert(self.made, Segment { span, home, page });
         let extent = Extent { address: span.address.0, size: span.size.0 };
         self.edit(self.made).put(extent, state, Bytes::ZERO)
     }
@@ -216,7 +233,7 @@ impl Heap {
         let alike =
             |(place, block): (Place, Block)| (block.state == state).then_some(place.address);
         let (below, above) =
-            (self.below(place).and_then(alike), self.above(place).next().and_then(alike));
+            (self.vacant_below(place).and_then(alike), self.above(place).next().and_then(alike));
         let mut edit = self.edit(place.segment);
         let mut joined = edit.take(place.address).0;
         if let Some(below) = below {
@@ -228,11 +245,9 @@ impl Heap {
         edit.put(joined, state, Bytes::ZERO)
     }
 
-    /// Makes `span`, which lies in one vacant block, a block of its own, ready to change state.
-    pub fn cut(&mut self, segment: SegmentId, span: Span) -> Place {
-        let mut edit = self.edit(segment);
-        let holder = edit.segment.blocks.range(..=span.address).next_back();
-        let start = *holder.expect("blocks tile their segment").0;
+    /// Makes `span`, which lies in a vacant block, a block of its own, ready to change state.
+    pub fn cut(&mut self, holder: Place, span: Span) -> Place {
+        let (mut edit, start) = (self.edit(holder.segment), holder.address);
         let (extent, block) = edit.take(start);
         let (low, rest) = sizes::split(extent, (span.address - start).0);
         let (middle, high) = sizes::split(rest, span.size.0);
@@ -257,17 +272,17 @@ impl Heap {
     }
 
     pub fn layout(&self) -> Vec<crate::Segment> {
-        let picture = |segment: &Segment| crate::Segment {
+        let picture = |(&id, segment): (&SegmentId, &Segment)| crate::Segment {
             span: segment.span,
             home: segment.home,
             expandable: segment.page.is_some(),
-            blocks: (segment.blocks.iter())
-                .map(|(&at, block)| crate::Block {
-                    span: Span::new(at, block.size),
-                    state: block.state,
+            blocks: (self.upwards(Place { address: segment.span.address, segment: id }))
+                .map(|(place, Block { size, state, .. })| crate::Block {
+                    span: Span::new(place.address, size),
+                    state,
                 })
                 .collect(),
         };
-        self.segments().map(picture).collect()
+        self.segments.iter().map(picture).collect()
     }
 }

@@ -217,22 +217,14 @@ impl Allocator for Reference {
 
     fn adopt(&mut self, segment: &Segment, requests: &[Bytes]) -> Vec<Allocation> {
         let page = segment.expandable.then(|| self.page(segment.home.kind));
-        let mut place = self.heap.add(segment.span, segment.home, page, BlockState::Free);
-        let mut requests = requests.iter();
+        let mut rest = self.heap.add(segment.span, segment.home, page, BlockState::Free);
         let mut live = Vec::new();
-        for block in &segment.blocks {
-            place.address = block.span.address;
+        for block in segment.blocks.iter().filter(|block| block.state != BlockState::Free) {
+            let place = self.heap.cut(rest, block.span);
+            rest.address = block.span.end();
             match block.state {
-                BlockState::Live => {
-                    self.heap.cut(place.segment, block.span);
-                    let requested = *requests.next().expect("one request for each live block");
-                    live.push(self.hand_out(place, block.span.size, requested));
-                }
-                BlockState::Unmapped => {
-                    self.heap.cut(place.segment, block.span);
-                    self.heap.vacate(place, BlockState::Unmapped);
-                }
-                BlockState::Free | BlockState::Pending => {}
+                BlockState::Unmapped => _ = self.heap.vacate(place, BlockState::Unmapped),
+                _ => live.push(self.hand_out(place, block.span.size, requests[live.len()])),
             }
         }
         let mapped = segment.span.size - segment.bytes(BlockState::Unmapped);
