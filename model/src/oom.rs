@@ -25,7 +25,7 @@ pub struct OomFigures {
     pub expandable: bool,
     /// The size of the segment that could not be had, not of the request.
     pub want: Bytes,
-    /// The `expandable_segments_reserve` that is set, if the request is too large for it.
+    /// The `expandable_segments_reserve` that is set, if only that is too small for `want`.
     pub exceeded_reserve: Option<Bytes>,
     /// The driver's figures.
     pub card: MemoryInfo,

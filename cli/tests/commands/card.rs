@@ -1,7 +1,5 @@
 //! The code for real cards, on the stand-in driver.
 
-use std::process::Command;
-
 use serde_json::Value;
 
 use crate::foreign::repository;
@@ -85,22 +83,16 @@ fn what_is_recorded_on_a_card_replays_exactly_without_one() {
     }
 }
 
-/// `cargo test` builds no shared library, so this does.
 fn pluggable_library() -> String {
-    let cargo = Command::new(env!("CARGO"))
-        .args(["build", "--workspace", "--lib"])
-        .current_dir(repository(""))
-        .status();
-    assert!(cargo.unwrap().success());
-    std::path::Path::new(env!("CARGO_BIN_EXE_allocheck"))
+    std::env::current_exe()
+        .unwrap()
         .with_file_name("liballocheck_pluggable.so")
         .display()
         .to_string()
 }
 
 #[test]
-#[ignore = "builds the pluggable library"]
-fn tools_our_pluggable_library_follows_every_policy_from_any_thread() {
+fn our_pluggable_library_follows_every_policy_from_any_thread() {
     let subject = format!("lib:{}", pluggable_library());
     for more in [
         ["--policy", "pytorch"],

@@ -148,9 +148,10 @@ impl Device for CudaDevice {
     }
 
     fn map(&mut self, span: Span, page: Bytes) -> Result<(), DriverError> {
-        // Otherwise a request that cannot fit would take the whole card before it failed.
+        // Page by page, what cannot fit would take the whole card before it failed.
         if span.size > self.memory_info().free {
-            return Err(DriverError::OutOfMemory);
+            let all_at_once = self.create(span.size)?;
+            self.release(all_at_once)?;
         }
         let mut mapped = Span::new(span.address, Bytes::ZERO);
         let mut result = Ok(());

@@ -78,7 +78,9 @@ impl Planted {
         }
         self.pools.lenders.clone().into_iter().find_map(|owner| {
             assert!(self.pools.exists(owner), "a pool that lends exists");
+            // Only ordinary blocks are lent, and its settings never change.
             self.lookup(Need { home: Home { owner, ..need.home }, ..need })
+                .filter(|_| !self.settings.expandable)
         })
     }
 }

@@ -96,7 +96,8 @@ impl<S: Stats> Fast<S> {
             expandable: self.tuning.expandable,
             want: Bytes(self.tuning.segment_size(size)),
             exceeded_reserve: (self.tuning.chosen_reserve()).filter(|reserve| {
-                self.tuning.expandable && self.tuning.segment_size(size) > reserve.0
+                self.tuning.expandable
+                    && (reserve.0 + 1..=self.tuning.total).contains(&self.tuning.segment_size(size))
             }),
             card: device.memory_info(),
             limit: self.tuning.limit.map(Bytes),

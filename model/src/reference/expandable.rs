@@ -68,14 +68,9 @@ impl Reference {
         })
     }
 
-    /// R29.
-    pub(super) fn full_reservation(&self) -> Bytes {
-        self.total + Bytes(self.total.0 / 8)
-    }
-
     /// R29, V6: the size of a new reservation.
     fn reservation(&self, kind: Kind) -> Bytes {
-        let full = self.full_reservation();
+        let full = self.total + Bytes(self.total.0 / 8);
         let chosen =
             self.settings.reservation.map_or(full, |chosen| chosen.on(self.total).min(full));
         chosen.up(self.page(kind)).max(self.page(kind))

@@ -93,7 +93,8 @@ impl Reference {
             exceeded_reserve: (self.settings.reservation.map(|chosen| chosen.on(self.total)))
                 .filter(|chosen| {
                     self.settings.expandable
-                        && *chosen < self.full_reservation().min(self.want(need))
+                        && *chosen < self.want(need)
+                        && self.want(need) <= self.total
                 }),
             card: device.memory_info(),
             limit: self.limit,

@@ -100,7 +100,11 @@ pub(crate) fn load(
 impl Foreign {
     /// Does in this process what all cases share.
     fn prepare(self, gpu: Option<u32>) -> Result<Local, CannotRun> {
-        gpu.map(|_| card::load_driver()).transpose()?;
+        match &self {
+            _ if gpu.is_none() => {}
+            Foreign::Library(file) | Foreign::Bridge(file) => card::load_driver(&file.cuda_names)?,
+            Foreign::Program(_) => card::load_driver(&Default::default())?,
+        }
         Ok(card::on_card(self.allocators()?, gpu))
     }
 

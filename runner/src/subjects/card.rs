@@ -1,5 +1,6 @@
 //! Puts a subject on a real card.
 
+use std::collections::BTreeSet;
 use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
@@ -51,20 +52,21 @@ pub struct CardShare {
     pub share: Bytes,
 }
 
-/// Makes sure that it is the driver that the card's code finds, whatever is loaded later.
-pub(crate) fn load_driver() -> Result<(), CannotRun> {
+/// Makes sure that it is the driver that the card's code finds, whatever is loaded later. If the
+/// stand-in plays the driver, `cuda_names` are those that a subject will want of it.
+pub(crate) fn load_driver(cuda_names: &BTreeSet<String>) -> Result<(), CannotRun> {
     #[cfg(target_os = "linux")]
     if std::env::var_os(STAND_IN_VARIABLE).is_some() {
         use allocheck_foreign::stand_in;
         stand_in::keep(Box::new(crate::bench::SharedDevice::new(&crate::bench::setup(None))));
-        stand_in::install(&Default::default()).map_err(|error| CannotRun(error.0))?;
+        stand_in::install(cuda_names).map_err(|error| CannotRun(error.0))?;
     }
     allocheck_cuda::load_driver().map_err(|error| CannotRun(error.to_string()))
 }
 
 impl CardShare {
     pub(crate) fn find(gpu: u32, share: Option<Bytes>) -> Result<CardShare, CannotRun> {
-        load_driver()?;
+        load_driver(&BTreeSet::new())?;
         let mut card = CudaDevice::open(gpu).map_err(|error| CannotRun(error.to_string()))?;
         let free = card.memory_info().free;
         let share = share.unwrap_or(Bytes(free.0 / USUAL_SHARE.0).min(USUAL_SHARE.1)).min(free);
