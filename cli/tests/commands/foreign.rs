@@ -164,7 +164,7 @@ fn a_program_is_checked_through_its_chatter() {
 fn tools_the_python_example_passes() {
     let program = format!("exec:python3 '{}'", example("python-allocator/allocator.py"));
     assert!(
-        !Shell::new().check(0, &program, &[])["skipped"]
+        !Shell::new().json(0, &["check", &program, "--seed", "1", "--cases", "40"])["skipped"]
             .as_array()
             .unwrap()
             .contains(&"leak".into())

@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::hint::select_unpredictable;
 
 use allocheck_model::{Home, Kind, MIB, PoolId};
 
@@ -92,16 +93,16 @@ impl Bin {
     #[inline(always)]
     fn occupied_from(&self, class: usize) -> Option<usize> {
         let word = class / 64 % 64;
-        let here = self.words[word].get() >> (class % 64);
-        if here != 0 {
-            return Some(class + here.trailing_zeros() as usize);
-        }
+        let here = self.words[word].get() & !0 << (class % 64);
         let higher = self.summary.get() & !1 << word;
-        if higher == 0 {
+        if here | higher == 0 {
             return None;
         }
-        let word = higher.trailing_zeros() as usize;
-        Some(word * 64 + self.words[word].get().trailing_zeros() as usize)
+        // Which word has it cannot be predicted, so both are read.
+        let next = higher.trailing_zeros() as usize % 64;
+        let (word, bits) =
+            select_unpredictable(here != 0, (word, here), (next, self.words[next].get()));
+        Some(word * 64 + bits.trailing_zeros() as usize)
     }
 
     /// The first block, from `class` up, that is not `too_early`.

@@ -2,6 +2,11 @@
 //!
 //! With many blocks, an op costs what its cache misses cost. So a block is half a cache line, and its
 //! links say whether its neighbours are free: a free never waits to read a neighbour that is live.
+//!
+//! Ids are not checked against the arena's length, which saves up to a tenth of an op. The arena never
+//! shrinks, every id in a link was made by it, and a caller's handle goes through [`Blocks::checked`].
+//! Builds with debug assertions, as the tests and the fuzz targets are, check every id.
+#![allow(unsafe_code, reason = "the benchmarks show that it pays")]
 
 use std::cell::Cell;
 use std::ops::Index;
@@ -117,7 +122,9 @@ impl Index<BlockId> for Blocks {
 
     #[inline(always)]
     fn index(&self, id: BlockId) -> &Node {
-        &self.nodes[id as usize]
+        debug_assert!((id as usize) < self.nodes.len());
+        // SAFETY: as the module's documentation says.
+        unsafe { self.nodes.get_unchecked(id as usize) }
     }
 }
 
@@ -127,20 +134,32 @@ impl Blocks {
         Blocks { nodes: vec![Node::default()], ages, segments_made: 0, unused: EDGE }
     }
 
+    /// The way in for an id that came from a caller.
+    #[inline(always)]
+    pub fn checked(&self, id: BlockId) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    #[inline(always)]
+    fn node_mut(&mut self, id: BlockId) -> &mut Node {
+        debug_assert!((id as usize) < self.nodes.len());
+        // SAFETY: as the module's documentation says.
+        unsafe { self.nodes.get_unchecked_mut(id as usize) }
+    }
+
     /// Changes a block's state, and tells its neighbours.
     #[inline(always)]
     pub fn set_state(&mut self, id: BlockId, state: State) {
-        let node = &mut self.nodes[id as usize];
+        let node = self.node_mut(id);
         node.tag(state);
         let (below, above) = (node.below.id(), node.above.id());
-        self.nodes[below as usize].above = Neighbour::new(id, state);
-        self.nodes[above as usize].below = Neighbour::new(id, state);
+        self.node_mut(below).above = Neighbour::new(id, state);
+        self.node_mut(above).below = Neighbour::new(id, state);
     }
 
     #[inline(always)]
     pub fn make_live(&mut self, id: BlockId, requested: u64) {
-        self.nodes[id as usize].children =
-            [requested as u32, (requested >> 32) as u32].map(Cell::new);
+        self.node_mut(id).children = [requested as u32, (requested >> 32) as u32].map(Cell::new);
         self.set_state(id, State::Live);
     }
 
@@ -176,7 +195,7 @@ impl Blocks {
             self.make_room();
         }
         let id = self.unused;
-        self.unused = std::mem::replace(&mut self.nodes[id as usize], node).children[0].get();
+        self.unused = std::mem::replace(self.node_mut(id), node).children[0].get();
         id
     }
 
@@ -213,8 +232,9 @@ impl Blocks {
 
     #[inline(always)]
     pub fn discard(&mut self, id: BlockId) {
-        let node = &mut self.nodes[id as usize];
-        node.children[0].set(std::mem::replace(&mut self.unused, id));
+        let next = std::mem::replace(&mut self.unused, id);
+        let node = self.node_mut(id);
+        node.children[0].set(next);
         node.tagged_address = State::Absent as u64;
     }
 
@@ -225,8 +245,8 @@ impl Blocks {
         let (tagged_address, below) = (tagged_address + size, Neighbour::new(id, state));
         let rest =
             self.add(Node { tagged_address, size: whole - size, below, above, ..Node::default() });
-        self.nodes[above.id() as usize].below = Neighbour::new(rest, state);
-        let low = &mut self.nodes[id as usize];
+        self.node_mut(above.id()).below = Neighbour::new(rest, state);
+        let low = self.node_mut(id);
         (low.size, low.above) = (size, Neighbour::new(rest, state));
         if let Some(&age) = self.ages.get(id as usize) {
             self.ages[rest as usize] = age;
@@ -238,7 +258,7 @@ impl Blocks {
     #[inline(always)]
     pub fn merge(&mut self, low: BlockId, high: BlockId) {
         let Node { size, above, .. } = self[high];
-        let merged = &mut self.nodes[low as usize];
+        let merged = self.node_mut(low);
         (merged.size, merged.above) = (merged.size + size, above);
         self.discard(high);
     }

@@ -229,7 +229,7 @@ impl<S: Stats> Fast<S> {
     /// If the handle names no live block.
     #[inline(always)]
     pub fn release(&mut self, device: &mut dyn Device, handle: Handle) {
-        if !self.blocks[handle.block].is(State::Live) {
+        if !self.blocks.checked(handle.block).is(State::Live) {
             return self.release_unusual(device, handle);
         }
         self.count_free(handle);

@@ -54,7 +54,7 @@ impl<S: Stats> Fast<S> {
         if handle == Handle::NULL || self.bins[handle.bin.index()].home.stream == stream {
             return;
         }
-        let node = &self.blocks[handle.block];
+        let node = self.blocks.checked(handle.block);
         assert!(node.is(State::Live) || node.is(State::Shared), "the handle names no live block");
         self.blocks.set_state(handle.block, State::Shared);
         let streams = &mut self.streams.sharing.entry(handle.block).or_default().streams;
