@@ -83,6 +83,10 @@ scenarios! {
          a = alloc 1; free a; a = alloc 1; free a; a = alloc 1; free a; a = alloc 1; free a; \
          a = alloc 1; free a; a = alloc 1; free a; a = alloc 1; free a; a = alloc 1; \
          expect offset 30MiB; free a; alloc 1; expect offset 0",
+    a_whole_reservation_raises_the_mean_age_and_is_not_collected:
+        "policy pytorch@2.16,expandable_segments:True,expandable_segments_reserve:0.1; limit 16GiB; \
+         a = alloc 8GiB; free a; settings garbage_collection_threshold:0.1,expandable_segments:False; \
+         b = alloc 2MiB; free b; alloc 1; expect stat num_device_free 0",
     a_warm_start_has_its_holes:
         "policy pytorch; segment 0x200000 20MiB large @s1; a = block 0x600000 4MiB for 3MiB; \
          b = block 0xa00000 2MiB; segment 0x2000000 2MiB small in p1; \

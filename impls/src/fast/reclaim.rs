@@ -33,7 +33,7 @@ impl<S: Stats> Fast<S> {
         let Some(target) = self.tuning.collect_above.filter(|t| self.reserved() > *t) else {
             return;
         };
-        let idle = self.pick(PoolId::DEFAULT, Kind::Large, |b| self.blocks[b].is_whole_ordinary());
+        let idle = self.pick(PoolId::DEFAULT, Kind::Large, |b| self.blocks[b].is_whole());
         let since = |block: BlockId| self.segments[&self.blocks[block].address()].idle_since;
         let mut idle: Vec<_> = idle.into_iter().map(|(bin, b)| (bin, b, since(b))).collect();
         let mut before = usize::MAX;
@@ -42,7 +42,9 @@ impl<S: Stats> Fast<S> {
             let sum: u128 = idle.iter().map(|(_, _, since)| u128::from(*since)).sum();
             let mean = (sum / before as u128) as u64;
             idle.retain(|&(bin, block, since)| {
-                since > mean || !self.free_segment(device, bin, block)
+                since > mean
+                    || self.blocks[block].is_expandable()
+                    || !self.free_segment(device, bin, block)
             });
         }
     }

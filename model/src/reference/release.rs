@@ -16,10 +16,12 @@ impl Reference {
         let Some(target) = self.collection_target() else { return };
         while self.stats.reserved_bytes.bytes() > target {
             let mut idle = self.heap.free_in_pool(PoolId::DEFAULT, Kind::Large);
-            idle.retain(|&place| self.is_idle_segment(place));
+            idle.retain(|&place| self.heap.is_whole(place));
             let total_age: u64 = idle.iter().map(|&place| self.heap.age(place)).sum();
             let count = idle.len() as u64;
-            idle.retain(|&place| self.heap.age(place) * count >= total_age);
+            idle.retain(|&place| {
+                self.is_idle_segment(place) && self.heap.age(place) * count >= total_age
+            });
             let released: Bytes = idle.into_iter().map(|place| self.release(device, place)).sum();
             if released == Bytes::ZERO {
                 return;

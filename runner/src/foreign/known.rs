@@ -36,7 +36,14 @@ const FAULTS: &[Fault] = &[
         name: "pool-miscounts-pages",
         subjects: EVERY_TORCH,
         shows_as: |v| crash(v) && v.evidence.contains("cudaMalloc_count"),
-        happened: |history| history.expandable && history.released_a_pool,
+        happened: |history| history.expandable,
+    },
+    // The count may also reach 0 too soon, and the pool is then used after it is destroyed.
+    Fault {
+        name: "pool-miscounts-pages",
+        subjects: EVERY_TORCH,
+        shows_as: any_failure,
+        happened: |history| history.released_an_expandable_pool,
     },
     Fault {
         name: "refused-map-not-undone",
@@ -100,7 +107,7 @@ struct History {
     used: bool,
     used_while_routing: bool,
     requested_beside_open_lender: bool,
-    released_a_pool: bool,
+    released_an_expandable_pool: bool,
     ends_in_a_request: bool,
     largest_request: u64,
     streams: BTreeSet<StreamId>,
@@ -113,12 +120,14 @@ impl History {
         let mut history =
             History { expandable: policy.settings().expandable, ..History::default() };
         let (mut open, mut lenders) = (BTreeSet::<PoolId>::new(), BTreeSet::new());
-        // Every pool is released at the end of a case.
-        history.released_a_pool = step >= trace.ops.len();
+        let mut expandable_pools = BTreeSet::new();
         for op in trace.ops.iter().take(step + 1) {
             history.ends_in_a_request = matches!(op, Op::Alloc { .. });
             match op {
-                Op::Alloc { request, .. } => {
+                Op::Alloc { request, pool, .. } => {
+                    if policy.settings().expandable {
+                        expandable_pools.extend(open.iter().chain([pool]).copied());
+                    }
                     history.largest_request = history.largest_request.max(request.size.0);
                     history.streams.insert(request.stream);
                     history.requested_beside_open_lender |= !lenders.is_disjoint(&open);
@@ -130,7 +139,9 @@ impl History {
                 Op::Pool(pool, options) if options.use_on_oom => _ = lenders.insert(*pool),
                 Op::Enter(pool) | Op::Capture(pool, _) => _ = open.insert(*pool),
                 Op::Leave(pool) => _ = open.remove(pool),
-                Op::Release(_) => history.released_a_pool = true,
+                Op::Release(pool) => {
+                    history.released_an_expandable_pool |= expandable_pools.contains(pool)
+                }
                 Op::Refuse(refusal) => history.refusals.push(refusal.call),
                 Op::Configure(conf) => {
                     let Ok(next) = policy.reconfigured(conf) else { continue };

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use allocheck_harness::shrink::shrink;
 use allocheck_harness::{Answer, Campaign, CannotRun, Check, Failure, Plan, Violation, trace_of};
 use allocheck_model::policy::Key;
-use allocheck_model::{DriverCall, Op, Policy, Trace};
+use allocheck_model::{DriverCall, Op, Trace};
 
 use super::Side;
 
@@ -64,10 +64,7 @@ pub fn shortest_difference(
     let mut common = sides[1].loaded.plan.drawn.clone();
     common.retain(|key| sides.iter().all(|side| has(side, key)));
     let limits = sides.iter().all(|side| side.loaded.plan.limits && side.policy.is_some());
-    let base = Plan {
-        limits,
-        ..Plan::claiming([sides[1].policy.clone().unwrap_or_else(Policy::default)])
-    };
+    let base = Plan { limits, ..Plan::claiming([sides[1].policy.clone().unwrap_or_default()]) };
     let campaign = Campaign { seed, ..Campaign::default() };
 
     for (drawn, with_pools) in [(Vec::new(), false), (common, true)] {
