@@ -48,7 +48,7 @@ fn requested_may_hold_up_to_the_pending_bytes_more() {
 #[test]
 fn a_block_whose_size_is_not_told_may_be_larger_than_its_request() {
     let untold = Lies { answer: |answer| answer.map(|a| Allocation { size: None, ..a }), ..HONEST };
-    assert_eq!(untold.breaks("policy pytorch; a = alloc 1; alloc 19M; free a"), None);
+    assert_eq!(untold.breaks("policy pytorch; a = alloc 1; alloc 19M; free a; alloc 0"), None);
     // Once every live block has a size, the counter is checked again.
     let counters = |c: Counters| match c.get(Allocated) {
         Some(0) if c.get(Reserved) != Some(0) => Counters::default().with(Allocated, 512),

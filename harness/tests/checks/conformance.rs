@@ -118,3 +118,20 @@ fn the_model_of_each_peer_waits_as_its_subject_does() {
         assert_eq!(HONEST.breaks(&lines), None, "{peer}");
     }
 }
+
+#[test]
+fn a_wait_of_the_models_finishes_its_earlier_events_too() {
+    let lines = "policy pytorch; a = alloc 1; b = alloc 1 in p1; alloc 1 in p1; use a @s1; use b @s1; \
+                 free a; free b; release p1; empty_cache p1; alloc 1; expect offset 0";
+    let replay = HONEST.replay(lines);
+    assert_eq!((replay.run.violation, replay.departures), (None, vec![]));
+}
+
+#[test]
+fn the_model_sees_the_recorded_address_that_settles_a_tie() {
+    let lines = "policy cupy; a = alloc 2M; b = alloc 2M; free a; free b; alloc 2M; expect address";
+    for address in ["0x7effffe00000", "0x7effffc00000"] {
+        let replay = HONEST.replay(&format!("{lines} {address}"));
+        assert_eq!((replay.run.violation, replay.departures), (None, vec![]));
+    }
+}

@@ -15,6 +15,7 @@ fn only_an_immediate_retry_of_an_honest_failure_counts() {
     let fails = "capacity 20M; a = alloc 8M; alloc 12M; use a @s1; free a; alloc 8M";
     for (lines, found) in [
         (fails.to_owned(), true),
+        (fails.replace("a = alloc 8M; alloc 12M", "alloc 2M; a = alloc 8M; alloc 10M"), true),
         (format!("{fails}; alloc 8M"), true),
         (format!("{fails}; done s1; alloc 8M"), false),
         (format!("{fails}; alloc 7M"), false),
@@ -35,6 +36,7 @@ fn growth_is_needless_while_a_like_block_is_idle() {
     for (between, request, found) in [
         (String::new(), "39M", true),
         (others(7), "39M", true),
+        ("x = alloc 0; free x;".repeat(8), "39M", true),
         (others(8), "39M", false),
         (String::new(), "39M-1", false),
         (String::new(), "42M", false),

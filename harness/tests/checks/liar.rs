@@ -20,6 +20,8 @@ pub struct Lies {
     pub layout: fn(Vec<Segment>) -> Option<Vec<Segment>>,
     pub stats: fn(&mut MemoryStats),
     pub flushes: bool,
+    pub before_flush: fn(&mut dyn Device),
+    pub when_dropped: fn(),
 }
 
 pub const HONEST: Lies = Lies {
@@ -31,6 +33,8 @@ pub const HONEST: Lies = Lies {
     layout: Some,
     stats: |_| {},
     flushes: true,
+    before_flush: |_| {},
+    when_dropped: || {},
 };
 
 /// It tells no counters, so that they cannot give a lie away first.
@@ -76,6 +80,12 @@ impl Liar {
     }
 }
 
+impl Drop for Liar {
+    fn drop(&mut self) {
+        (self.lies.when_dropped)();
+    }
+}
+
 impl Allocator for Liar {
     fn alloc(&mut self, device: &mut dyn Device, mut request: Request) -> Answer {
         (self.lies.request)(&mut request);
@@ -97,6 +107,7 @@ impl Allocator for Liar {
     }
 
     fn empty_cache(&mut self, device: &mut dyn Device, only: Option<PoolId>) {
+        (self.lies.before_flush)(device);
         if self.lies.flushes {
             self.model.empty_cache(device, only);
         }

@@ -1,7 +1,9 @@
 //! Each check on its own: the model tells one lie, and the check that is meant for it must notice.
 
 mod accounting;
+mod cases;
 mod conformance;
 mod efficiency;
 mod liar;
 mod session;
+mod threads;

@@ -1,11 +1,11 @@
 //! Which ops apply, when everything is recounted, and what a run says that it reached.
 
 use allocheck_harness::model::{
-    Address, Allocation, Bytes, Counter, Counters, Features, Request, Setup, StreamId,
+    Address, Allocation, Bytes, Counter, Counters, Device, Features, Request, Setup, StreamId,
 };
 use allocheck_harness::{Check, Reached, Session};
 
-use crate::liar::{HONEST, Lies, UNCOUNTED, layout, trace};
+use crate::liar::{Answer, HONEST, Lies, UNCOUNTED, layout, trace};
 
 #[test]
 fn an_op_that_does_not_apply_is_skipped() {
@@ -166,4 +166,71 @@ fn a_failure_is_drawn_from_the_layout_or_else_from_outside() {
             "  ^^^^^^^^^",
         ]
     );
+}
+
+#[test]
+fn a_picture_leaves_out_the_segments_beside_the_block() {
+    let empty = |answer: Answer| {
+        answer
+            .map(|a| Allocation { size: a.size.filter(|_| a.handle == 0).or(Some(Bytes(0))), ..a })
+    };
+    let short = |answer: Answer| {
+        answer.map(|a| Allocation { size: a.size.map(|size| size - Bytes(a.handle)), ..a })
+    };
+    for (answer, order) in [(empty as fn(_) -> _, "ascending"), (short, "descending")] {
+        let lies = Lies { answer, layout: |_| None, ..UNCOUNTED };
+        let run = lies.replay(&format!("addresses {order}; alloc 20M; alloc 20M")).run;
+        assert_eq!(run.violation.unwrap().picture.unwrap().matches("segment of").count(), 1);
+    }
+}
+
+#[test]
+fn every_stream_finishes_before_the_last_flush() {
+    let before_flush =
+        |device: &mut dyn Device| assert_eq!(device.stream_finished(StreamId(3)), Ok(true));
+    let lies = Lies { before_flush, ..HONEST };
+    assert_eq!(lies.breaks("a = alloc 1 @s3; free a; empty_cache"), Some(Check::Crash));
+    for lines in [
+        "alloc 1 @s3",
+        "a = alloc 1; use a @s3",
+        "segment 0x200000 20M large @s3; a = block 0x200000 4M",
+    ] {
+        assert_eq!(lies.breaks(lines), None, "{lines}");
+    }
+}
+
+#[test]
+fn a_crash_in_the_destructor_comes_after_the_last_op() {
+    let violation = Lies { when_dropped: || panic!("late"), ..HONEST }
+        .replay("alloc 1; alloc 1")
+        .run
+        .violation
+        .unwrap();
+    assert_eq!((violation.check, violation.step), (Check::Crash, 2));
+}
+
+#[test]
+fn a_session_tells_how_it_stands() {
+    let lies = Lies { counters: |counters| counters.with(Counter::Allocations, 9), ..HONEST };
+    let mut session =
+        Session::start(&|setup, _| lies.allocator(setup), &Setup::default(), 1).unwrap();
+    session.apply(&trace("alloc 4G+1").ops[0]);
+    assert_eq!(session.live_bytes(), (Bytes((4 << 30) + 1), Bytes((4 << 30) + 512)));
+    assert_eq!(session.reached().count(Reached::HugeBlocks), 1);
+    assert_eq!(session.violation().map(|violation| violation.check), Some(Check::Recount));
+}
+
+#[test]
+fn only_the_checks_that_had_no_means_are_skipped() {
+    use Check::*;
+    let skipped = |lies: Lies| lies.replay("policy pytorch; alloc 1").run.reach.skipped();
+    assert_eq!(skipped(HONEST), [OomMessage, NeedlessOom]);
+    assert_eq!(skipped(UNCOUNTED), [CounterOrder, Recount, Statistics, OomMessage, NeedlessOom]);
+}
+
+#[test]
+fn a_starting_reservation_with_no_pages_counts_as_no_driver_call() {
+    let lines = "segment 0x200000 40M large expandable; unmapped 0x200000 40M";
+    let stats = HONEST.replay(lines).memory_stats.unwrap();
+    assert_eq!((stats.num_device_alloc, stats.num_device_free), (0, 0));
 }

@@ -21,8 +21,8 @@ struct Args {
     /// How many seeds each search gets
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u64).range(1..))]
     seeds: u64,
-    /// The ops after which libFuzzer and the uniform baseline give up
-    #[arg(long, default_value_t = 1_000_000)]
+    /// The ops after which libFuzzer and the uniform baseline give up; a default check has about this many
+    #[arg(long, default_value_t = 5_000_000)]
     budget: u64,
     /// The `planted` target, as `cargo fuzz build` made it [default: libFuzzer is left out]
     #[arg(long, value_name = "PROGRAM")]

@@ -34,11 +34,16 @@ pub fn default_check(bug: Bug, seed: u64) -> Outcome {
     Outcome::shrunk(report.ops, report.failure)
 }
 
-/// The same decoder and checks, on tapes that libFuzzer grows from nothing.
+/// The same decoder and checks, on short tapes that libFuzzer grows from nothing.
 pub fn libfuzzer(program: &Path, bug: Bug, seed: u64, budget: u64) -> Outcome {
     let output = Command::new(program)
         // libFuzzer takes a seed of 0 as none, and would save the input that it exits on.
-        .args([&format!("-seed={}", seed + 1), "-len_control=0", "-exact_artifact_path=/dev/null"])
+        .args([
+            &format!("-seed={}", seed + 1),
+            "-len_control=0",
+            "-max_len=512",
+            "-exact_artifact_path=/dev/null",
+        ])
         .envs([("PLANTED_BUG", bug.to_string()), ("PLANTED_OPS", budget.to_string())])
         .stderr(Stdio::null())
         .output()
