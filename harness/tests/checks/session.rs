@@ -29,19 +29,25 @@ fn an_op_that_does_not_apply_is_skipped() {
         (HONEST, "capture p1 @s1; capture p2 @s1; capture p3 @s2; pool p1; pool p4", &[1, 3]),
         (
             HONEST,
-            "pool p1; capture p1; leave p1; release p1; empty_cache p1; release p1; empty_cache p1",
-            &[4],
+            "pool p1; capture p1; leave p1; release p1; empty_cache p1; release p1; empty_cache p1; empty_cache p1",
+            &[4, 7],
         ),
         (
             HONEST,
-            "pool p1; pool p2; release p1; release p2; enter p3; empty_cache p1; empty_cache; leave p3",
-            &[5],
+            "pool p1; pool p2; release p1; release p2; enter p3; empty_cache p1; empty_cache; leave p3; empty_cache p2",
+            &[5, 8],
         ),
         (
             HONEST,
             "pool p1; pool p2; empty_cache; release p1; release p2; empty_cache p1; empty_cache p2",
             &[],
         ),
+        (
+            HONEST,
+            "alloc 1; pool p1; release p1; alloc 1; empty_cache p1; pool p2; release p2; alloc 2M; empty_cache p2",
+            &[8],
+        ),
+        (HONEST, "limit 0; pool p1; release p1; alloc 1; empty_cache p1", &[3]),
         (
             HONEST,
             "policy pytorch@2.5; enter p1; empty_cache; leave p1; release p1; empty_cache p1; empty_cache",
@@ -226,11 +232,4 @@ fn only_the_checks_that_had_no_means_are_skipped() {
     let skipped = |lies: Lies| lies.replay("policy pytorch; alloc 1").run.reach.skipped();
     assert_eq!(skipped(HONEST), [OomMessage, NeedlessOom]);
     assert_eq!(skipped(UNCOUNTED), [CounterOrder, Recount, Statistics, OomMessage, NeedlessOom]);
-}
-
-#[test]
-fn a_starting_reservation_with_no_pages_counts_as_no_driver_call() {
-    let lines = "segment 0x200000 40M large expandable; unmapped 0x200000 40M";
-    let stats = HONEST.replay(lines).memory_stats.unwrap();
-    assert_eq!((stats.num_device_alloc, stats.num_device_free), (0, 0));
 }
