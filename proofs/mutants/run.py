@@ -11,6 +11,7 @@ import json
 import os
 import re
 import resource
+import signal
 import subprocess
 import sys
 import tomllib
@@ -87,6 +88,8 @@ def run_test(program, folder, name, mutant, seconds):
         resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
         resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # One that waits for ever uses no CPU time.
+        signal.alarm(30 * seconds)
 
     before = sum(os.times()[2:4])
     env = ENV | {"MUTANT": str(mutant)}

@@ -20,7 +20,8 @@ fn assert_starts(lies: Lies, lines: &str, start: &str) {
 
 #[test]
 fn each_wrong_counter_is_named() {
-    let cases: [(fn(Counters) -> Counters, &str); 10] = [
+    type Miscount = fn(Counters) -> Counters;
+    let cases: [(Miscount, &str); 10] = [
         (|c| off(c, Active, 2 << 20), "counter-order"),
         (|c| off(c, Active, -1), "counter-order"),
         (|c| off(c, Allocated, -25), "counter-order"),

@@ -41,8 +41,8 @@ fn every_operation_agrees_with_u64() {
 
 #[test]
 fn the_one_input_that_wraps_is_found() {
-    let rules: [(fn(Symbol) -> Symbol, u64); 2] =
-        [(|x| x + word(1), u64::MAX), (|x| x - word(1), 0)];
+    type Rule = fn(Symbol) -> Symbol;
+    let rules: [(Rule, u64); 2] = [(|x| x + word(1), u64::MAX), (|x| x - word(1), 0)];
     for (rule, at) in rules {
         let proof = prove(|given| {
             let x = given.any("x");
