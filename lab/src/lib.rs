@@ -12,6 +12,7 @@
 //! ```
 
 pub mod compare;
+pub mod explain;
 pub mod formats;
 pub mod html;
 pub mod input;

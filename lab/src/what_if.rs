@@ -148,16 +148,11 @@ impl WhatIf {
         let Some(recorded) = self.recorded_trace(contender) else {
             return self.replay_on(contender, self.setup_for(contender), until);
         };
-        let run = |trace| match contender {
+        let run = |trace: &Trace| match contender {
             Contender::Policy(_) => sound(replay_alone(trace)?),
             Contender::Subject(subject, _) => sound(subject.replay(trace)?),
         };
-        let Some(until) = until else { return run(recorded) };
-        let mut start = Trace::new(recorded.setup.clone(), recorded.ops[..until].to_vec());
-        start
-            .expectations
-            .extend(recorded.expectations.iter().take_while(|e| e.after <= until).cloned());
-        run(&start)
+        until.map_or_else(|| run(recorded), |until| run(&first_ops(recorded, until)))
     }
 
     /// The same on any card, with invented addresses.
@@ -190,8 +185,15 @@ impl WhatIf {
     }
 }
 
+/// The first `count` ops of a trace, with their recorded answers.
+pub(crate) fn first_ops(trace: &Trace, count: usize) -> Trace {
+    let mut start = Trace::new(trace.setup.clone(), trace.ops[..count].to_vec());
+    start.expectations.extend(trace.expectations.iter().take_while(|e| e.after <= count).cloned());
+    start
+}
+
 /// The figures of an allocator that broke a check mean nothing.
-fn sound(replay: Replay) -> Result<Replay, CannotRun> {
+pub(crate) fn sound(replay: Replay) -> Result<Replay, CannotRun> {
     match &replay.run.violation {
         None => Ok(replay),
         Some(violation) => Err(CannotRun(format!(

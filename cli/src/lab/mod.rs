@@ -2,6 +2,7 @@
 
 mod compare;
 mod convert;
+mod explain;
 pub mod files;
 mod replay;
 mod worst;
@@ -13,6 +14,7 @@ pub enum Command {
     Replay(replay::Args),
     Compare(compare::Args),
     Worst(worst::Args),
+    Explain(explain::Args),
     Convert(convert::Args),
 }
 
@@ -22,6 +24,7 @@ impl Command {
             Command::Replay(args) => args.run(),
             Command::Compare(args) => args.run(),
             Command::Worst(args) => args.run(),
+            Command::Explain(args) => args.run(),
             Command::Convert(args) => args.run(),
         }
     }

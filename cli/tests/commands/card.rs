@@ -8,7 +8,12 @@ use crate::foreign::repository;
 use crate::shell::{Shell, example};
 
 fn on_stand_in(shell: &Shell, status: i32, arguments: &[&str]) -> Value {
-    let output = shell.command(arguments).args(["--device", "cuda", "--json"]).env("ALLOCHECK_STAND_IN_CARD", "1").output().unwrap();
+    let output = shell
+        .command(arguments)
+        .args(["--device", "cuda", "--json"])
+        .env("ALLOCHECK_STAND_IN_CARD", "1")
+        .output()
+        .unwrap();
     assert_eq!(output.status.code(), Some(status), "{arguments:?}: {output:?}");
     serde_json::from_slice(&output.stdout).unwrap()
 }
@@ -18,16 +23,24 @@ fn both_policies_pass_fixed_and_expandable() {
     for name in ["documented", "pytorch"] {
         for expandable in ["False", "True"] {
             let policy = format!("{name},expandable_segments:{expandable}");
-            let report = on_stand_in(&Shell::new(), 0, &["check", "--policy", &policy, "--seed", "1", "--cases", "150"]);
+            let report = on_stand_in(
+                &Shell::new(),
+                0,
+                &["check", "--policy", &policy, "--seed", "1", "--cases", "150"],
+            );
             assert_eq!(report["card"]["name"], "stand-in");
-            assert!(report["reached"]["cross_stream_frees"].as_u64() > Some(0) && report["reached"]["refusals"].as_u64() > Some(0));
+            assert!(
+                report["reached"]["cross_stream_frees"].as_u64() > Some(0)
+                    && report["reached"]["refusals"].as_u64() > Some(0)
+            );
         }
     }
 }
 
 #[test]
 fn the_drivers_pool_is_checked_as_far_as_it_can_be() {
-    let report = on_stand_in(&Shell::new(), 0, &["check", "cuda-async", "--seed", "1", "--cases", "100"]);
+    let report =
+        on_stand_in(&Shell::new(), 0, &["check", "cuda-async", "--seed", "1", "--cases", "100"]);
     assert!(report["skipped"].as_array().unwrap().contains(&"containment".into()));
 }
 
@@ -48,26 +61,55 @@ fn a_run_keeps_to_its_share() {
 fn what_is_recorded_on_a_card_replays_exactly_without_one() {
     let (shell, source) = (Shell::new(), example("recordings/expandable.streams-700.jsonl.gz"));
     on_stand_in(&shell, 0, &["replay", &source, "--record", "replayed.jsonl"]);
-    on_stand_in(&shell, 0, &["check", "--policy", "documented", "--seed", "1", "--cases", "1", "--record", "generated.jsonl"]);
+    on_stand_in(
+        &shell,
+        0,
+        &[
+            "check",
+            "--policy",
+            "documented",
+            "--seed",
+            "1",
+            "--cases",
+            "1",
+            "--record",
+            "generated.jsonl",
+        ],
+    );
     for name in ["replayed.jsonl", "generated.jsonl"] {
         let replay = shell.json(0, &["replay", name, "--subject", "model"]);
-        assert!(replay["recorded"]["allocations"].as_u64() > Some(100) && replay["recorded"]["allocations"] == replay["recorded"]["matched"]);
+        assert!(
+            replay["recorded"]["allocations"].as_u64() > Some(100)
+                && replay["recorded"]["allocations"] == replay["recorded"]["matched"]
+        );
     }
 }
 
 /// `cargo test` builds no shared library, so this does.
 fn pluggable_library() -> String {
-    let cargo = Command::new(env!("CARGO")).args(["build", "--workspace", "--lib"]).current_dir(repository("")).status();
+    let cargo = Command::new(env!("CARGO"))
+        .args(["build", "--workspace", "--lib"])
+        .current_dir(repository(""))
+        .status();
     assert!(cargo.unwrap().success());
-    std::path::Path::new(env!("CARGO_BIN_EXE_allocheck")).with_file_name("liballocheck_pluggable.so").display().to_string()
+    std::path::Path::new(env!("CARGO_BIN_EXE_allocheck"))
+        .with_file_name("liballocheck_pluggable.so")
+        .display()
+        .to_string()
 }
 
 #[test]
 #[ignore = "builds the pluggable library"]
 fn tools_our_pluggable_library_follows_every_policy_from_any_thread() {
     let subject = format!("lib:{}", pluggable_library());
-    for more in [["--policy", "pytorch"], ["--policy", "documented"], ["--policy", "pytorch@2.16"], ["--threads", "3"]] {
-        Shell::new().json(0, &[&["check", &subject, "--seed", "1", "--cases", "500"], &more[..]].concat());
+    for more in [
+        ["--policy", "pytorch"],
+        ["--policy", "documented"],
+        ["--policy", "pytorch@2.16"],
+        ["--threads", "3"],
+    ] {
+        Shell::new()
+            .json(0, &[&["check", &subject, "--seed", "1", "--cases", "500"], &more[..]].concat());
     }
 }
 
@@ -89,8 +131,21 @@ fn fetch_torch_can_be_put_on_a_card() {
 #[ignore = "downloads PyTorch"]
 fn fetch_under_pytorch_our_library_throws_pytorchs_errors() {
     let shell = Shell::new();
-    let c10 = allocheck_foreign::peers::torch(&allocheck_foreign::peers::Source::Release("2.11".into())).unwrap().peer.with_file_name("libc10.so");
-    shell.compile("caller.so", &[&repository("cli/tests/subjects/catches.cpp"), "-Wl,--no-as-needed", &c10.display().to_string(), &pluggable_library(), &format!("-Wl,-rpath,{}", c10.parent().unwrap().display())]);
+    let c10 =
+        allocheck_foreign::peers::torch(&allocheck_foreign::peers::Source::Release("2.11".into()))
+            .unwrap()
+            .peer
+            .with_file_name("libc10.so");
+    shell.compile(
+        "caller.so",
+        &[
+            &repository("cli/tests/subjects/catches.cpp"),
+            "-Wl,--no-as-needed",
+            &c10.display().to_string(),
+            &pluggable_library(),
+            &format!("-Wl,-rpath,{}", c10.parent().unwrap().display()),
+        ],
+    );
     shell.write("t", "policy pytorch\ncapacity 2MiB\nalloc 1\nexpect ok\nalloc 2MiB\nexpect oom\nalloc 1\nexpect ok");
     shell.json(0, &["replay", "t", "--subject", "lib:caller.so:take,give"]);
 

@@ -26,7 +26,11 @@ impl Shell {
 
     pub fn compile(&self, output: &str, arguments: &[&str]) {
         let headers = repository("impls/foreign/bridges/include");
-        self.tool(Command::new("c++").args(["-std=c++17", "-shared", "-fPIC", "-O2", "-I", &headers, "-o", output]).args(arguments));
+        self.tool(
+            Command::new("c++")
+                .args(["-std=c++17", "-shared", "-fPIC", "-O2", "-I", &headers, "-o", output])
+                .args(arguments),
+        );
     }
 
     fn check(&self, status: i32, subject: &str, more: &[&str]) -> Value {
@@ -36,7 +40,9 @@ impl Shell {
     /// The processes that were started in this shell's folder.
     fn processes(&self) -> usize {
         let folder = self.path("").canonicalize().unwrap();
-        let folders = std::fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.path().join("cwd").read_link().ok());
+        let folders = std::fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.path().join("cwd").read_link().ok());
         folders.filter(|cwd| *cwd == folder).count()
     }
 }
@@ -46,7 +52,11 @@ fn a_right_library_passes_whatever_it_prints_and_says_what_was_skipped() {
     for fault in ["none", "chatter", "closes-stdio"] {
         let report = Shell::with_direct(fault).check(0, "lib:direct.so", &[]);
         let skipped = report["skipped"].as_array().unwrap();
-        assert!(skipped.contains(&"leak".into()) && skipped.contains(&"placement".into()) && !skipped.contains(&"overlap".into()));
+        assert!(
+            skipped.contains(&"leak".into())
+                && skipped.contains(&"placement".into())
+                && !skipped.contains(&"overlap".into())
+        );
     }
 }
 
@@ -60,10 +70,19 @@ fn a_crash_or_a_hang_is_a_shrunk_failure() {
         ("driver-loop", "hang", ""),
     ] {
         let shell = Shell::with_direct(fault);
-        let failure = shell.check(1, "lib:direct.so", &["--timeout", "2s", "--shrink-time", "10m"])["failures"][0].take();
+        let failure = shell.check(1, "lib:direct.so", &["--timeout", "2s", "--shrink-time", "10m"])
+            ["failures"][0]
+            .take();
         assert_eq!((&failure["check"], &failure["ops"]), (&check.into(), &2.into()), "{failure}");
         assert!(failure["evidence"].as_str().unwrap().contains(evidence), "{failure}");
-        let replay = ["replay", failure["trace"].as_str().unwrap(), "--subject", "lib:direct.so", "--timeout", "1s"];
+        let replay = [
+            "replay",
+            failure["trace"].as_str().unwrap(),
+            "--subject",
+            "lib:direct.so",
+            "--timeout",
+            "1s",
+        ];
         assert_eq!(shell.json(1, &replay)["failures"][0]["check"], check);
         assert_eq!(shell.processes(), 0);
     }
@@ -73,17 +92,25 @@ fn a_crash_or_a_hang_is_a_shrunk_failure() {
 fn in_process_a_crash_is_the_processs_own() {
     let shell = Shell::with_direct("segfault");
     shell.write("t", "alloc 1\nalloc 3MiB");
-    let status = shell.command(&["replay", "t", "--subject", "lib:direct.so", "--in-process"]).status().unwrap();
+    let status = shell
+        .command(&["replay", "t", "--subject", "lib:direct.so", "--in-process"])
+        .status()
+        .unwrap();
     assert_eq!(std::os::unix::process::ExitStatusExt::signal(&status), Some(11));
 }
 
 #[test]
 fn no_worker_outlives_a_run_that_is_killed() {
     let shell = Shell::with_direct("loop");
-    let mut run = shell.command(&["check", "lib:direct.so", "--timeout", "1h", "--jobs", "1"]).spawn().unwrap();
-    let wait_for = |done: &dyn Fn(usize) -> bool| {
-        assert!((0..6000).any(|_| done(shell.processes()) || (std::thread::sleep(Duration::from_millis(10)), false).1));
-    };
+    let mut run = shell
+        .command(&["check", "lib:direct.so", "--timeout", "1h", "--jobs", "1"])
+        .spawn()
+        .unwrap();
+    let wait_for =
+        |done: &dyn Fn(usize) -> bool| {
+            assert!((0..6000).any(|_| done(shell.processes())
+                || (std::thread::sleep(Duration::from_millis(10)), false).1));
+        };
     wait_for(&|count| count >= 3);
     run.kill().and_then(|()| run.wait()).unwrap();
     wait_for(&|count| count == 0);
@@ -93,10 +120,12 @@ fn no_worker_outlives_a_run_that_is_killed() {
 fn a_race_shows_only_from_several_threads() {
     let shell = Shell::with_direct("race");
     shell.check(0, "lib:direct.so", &[]);
-    let report = shell.json(1, &["check", "lib:direct.so", "--threads", "4", "--shrink-time", "2s"]);
+    let report =
+        shell.json(1, &["check", "lib:direct.so", "--threads", "4", "--shrink-time", "2s"]);
     assert_eq!(report["failures"][0]["check"], "overlap");
     Shell::new().check(0, "fast-locked", &["--threads", "3"]);
-    Shell::new().refuses(&["check", "fast", "--threads", "2"], "cannot be called from several threads");
+    Shell::new()
+        .refuses(&["check", "fast", "--threads", "2"], "cannot be called from several threads");
 }
 
 #[test]
@@ -114,19 +143,32 @@ fn what_cannot_be_checked_is_refused_with_the_reason() {
 #[test]
 fn a_program_is_checked_through_its_chatter() {
     let shell = Shell::new();
-    let program = |reply: &str| format!("exec:read op; echo '{{\"reply\":\"ok\"}}'; while read op; do echo hello; {reply}; done");
+    let program = |reply: &str| {
+        format!(
+            "exec:read op; echo '{{\"reply\":\"ok\"}}'; while read op; do echo hello; {reply}; done"
+        )
+    };
     shell.check(0, &program(r#"echo '{"loss":1}'; echo '{"reply":"oom"}'"#), &[]);
     let invented = shell.check(1, &program(r#"echo '{"reply":"ok","address":4096}'"#), &[]);
-    assert_eq!((&invented["failures"][0]["check"], &invented["failures"][0]["ops"]), (&"containment".into(), &1.into()));
+    assert_eq!(
+        (&invented["failures"][0]["check"], &invented["failures"][0]["ops"]),
+        (&"containment".into(), &1.into())
+    );
     assert_eq!(Shell::new().check(1, &program("exit 3"), &[])["failures"][0]["check"], "crash");
-    Shell::new().refuses(&["check", &program(r#"echo '{"call":"mallok"}'"#)], "breaks the protocol");
+    Shell::new()
+        .refuses(&["check", &program(r#"echo '{"call":"mallok"}'"#)], "breaks the protocol");
 }
 
 #[test]
 #[ignore = "needs Python"]
 fn tools_the_python_example_passes() {
     let program = format!("exec:python3 '{}'", example("python-allocator/allocator.py"));
-    assert!(!Shell::new().check(0, &program, &[])["skipped"].as_array().unwrap().contains(&"leak".into()));
+    assert!(
+        !Shell::new().check(0, &program, &[])["skipped"]
+            .as_array()
+            .unwrap()
+            .contains(&"leak".into())
+    );
 }
 
 #[test]
@@ -136,11 +178,17 @@ fn tools_the_cpp_example_passes_and_its_fault_is_caught() {
     shell.compile("right.so", &[&source]);
     shell.compile("wrong.so", &[&source, "-DSHARE_ACROSS_STREAMS"]);
     let report = shell.json(0, &["check", "lib:right.so", "--seed", "1"]);
-    assert!(report["reached"]["most_live"].as_u64() > Some(100_000) && report["reached"]["huge_blocks"].as_u64() > Some(0));
+    assert!(
+        report["reached"]["most_live"].as_u64() > Some(100_000)
+            && report["reached"]["huge_blocks"].as_u64() > Some(0)
+    );
     shell.check(0, "lib:right.so", &["--threads", "2"]);
     let failure = shell.check(1, "lib:wrong.so", &[])["failures"][0].take();
     assert_eq!((&failure["check"], &failure["ops"]), (&"stream-order".into(), &3.into()));
-    assert_eq!(shell.json(1, &["gate", "lib:right.so", "lib:wrong.so", "--cases", "200"])["verdict"], "fail");
+    assert_eq!(
+        shell.json(1, &["gate", "lib:right.so", "lib:wrong.so", "--cases", "200"])["verdict"],
+        "fail"
+    );
 }
 
 #[test]
@@ -148,13 +196,29 @@ fn tools_the_cpp_example_passes_and_its_fault_is_caught() {
 fn tools_a_library_may_link_any_cuda_library_but_a_static_one() {
     let source = repository("cli/tests/subjects/linked.cpp");
     let stubs = "extern \"C\" { void cudaMalloc() {} void cudaFree() {} void cuMemAlloc_v2() {} void cuMemFree_v2() {} }";
-    for (soname, define) in [("libcudart.so.12", "-DRUNTIME"), ("libcudart.so.13", "-DRUNTIME"), ("libcuda.so.1", "-DDRIVER")] {
+    for (soname, define) in [
+        ("libcudart.so.12", "-DRUNTIME"),
+        ("libcudart.so.13", "-DRUNTIME"),
+        ("libcuda.so.1", "-DDRIVER"),
+    ] {
         let shell = Shell::new();
         shell.write("stubs.cpp", stubs);
-        shell.write("versions", if define == "-DDRIVER" { "{ global: *; };".into() } else { format!("{soname} {{ global: *; }};") });
-        shell.compile("stubs.so", &["stubs.cpp", &format!("-Wl,-soname,{soname},--version-script=versions")]);
+        shell.write(
+            "versions",
+            if define == "-DDRIVER" {
+                "{ global: *; };".into()
+            } else {
+                format!("{soname} {{ global: *; }};")
+            },
+        );
+        shell.compile(
+            "stubs.so",
+            &["stubs.cpp", &format!("-Wl,-soname,{soname},--version-script=versions")],
+        );
         shell.compile("linked.so", &[&source, define, "stubs.so", "-Wl,-z,now"]);
-        assert!(shell.check(0, "lib:linked.so:take,give", &[])["reached"]["ooms"].as_u64() > Some(0));
+        assert!(
+            shell.check(0, "lib:linked.so:take,give", &[])["reached"]["ooms"].as_u64() > Some(0)
+        );
 
         shell.compile("static.so", &[&source, "stubs.cpp"]);
         shell.refuses(&["check", "lib:static.so:take,give"], "-cudart shared");
@@ -167,5 +231,9 @@ fn tools_an_exception_with_no_cause_is_a_crash() {
     let shell = Shell::new();
     shell.compile("throws.so", &[&repository("cli/tests/subjects/linked.cpp"), "-DTHROWS"]);
     let failure = shell.check(1, "lib:throws.so:take,give", &[])["failures"][0].take();
-    assert!(failure["ops"] == 1 && failure["evidence"].as_str().unwrap().contains("exactly one mebibyte"), "{failure}");
+    assert!(
+        failure["ops"] == 1
+            && failure["evidence"].as_str().unwrap().contains("exactly one mebibyte"),
+        "{failure}"
+    );
 }

@@ -5,7 +5,11 @@ use serde_json::Value;
 use crate::shell::Shell;
 
 fn gate(shell: &Shell, status: i32, arguments: &[&str]) -> Value {
-    shell.json(status, &[&["gate"], arguments, &["--seed", "1", "--cases", "300", "--max-slowdown", "inf"]].concat())
+    shell.json(
+        status,
+        &[&["gate"], arguments, &["--seed", "1", "--cases", "300", "--max-slowdown", "inf"]]
+            .concat(),
+    )
 }
 
 #[test]
@@ -25,7 +29,11 @@ fn a_new_side_that_breaks_a_check_fails() {
 #[test]
 fn a_difference_is_information_unless_placement_must_be_the_same() {
     let arguments = ["planted:splits-at-threshold", "planted:none", "--max-growth", "inf"];
-    assert!(gate(&Shell::new(), 0, &arguments)["difference"]["ops"].as_u64().is_some_and(|ops| ops <= 4));
+    assert!(
+        gate(&Shell::new(), 0, &arguments)["difference"]["ops"]
+            .as_u64()
+            .is_some_and(|ops| ops <= 4)
+    );
     let strict = gate(&Shell::new(), 1, &[&arguments[..], &["--same-placement"]].concat());
     assert!(strict["reasons"][0].as_str().unwrap().starts_with("placement differs"));
 }
@@ -35,7 +43,14 @@ fn more_memory_on_a_trace_fails_and_its_name_stays_text() {
     let shell = Shell::new();
     shell.write("<b>|x", "alloc 1");
     let report = gate(&shell, 1, &["fast", "offset-allocator", "<b>|x", "--summary", "gate.md"]);
-    assert_eq!(report["reasons"][0], "peak reserved memory on <b>|x grew from 2.00 MiB to 80.00 GiB");
-    assert!(std::fs::read_to_string(shell.path("gate.md")).unwrap().contains(r"| \<b\>\|x | 2.00 MiB |"));
+    assert_eq!(
+        report["reasons"][0],
+        "peak reserved memory on <b>|x grew from 2.00 MiB to 80.00 GiB"
+    );
+    assert!(
+        std::fs::read_to_string(shell.path("gate.md"))
+            .unwrap()
+            .contains(r"| \<b\>\|x | 2.00 MiB |")
+    );
     shell.refuses(&["gate", "fast", "fast", "<b>|x", "--summary", "./<b>|x"], "input");
 }

@@ -4,15 +4,23 @@ use crate::shell::{Shell, example};
 
 #[test]
 fn offset_allocator_follows_the_tlsf_policy() {
-    let report = Shell::new().json(0, &["check", "offset-allocator", "--seed", "1", "--cases", "1000"]);
+    let report =
+        Shell::new().json(0, &["check", "offset-allocator", "--seed", "1", "--cases", "1000"]);
     assert!(!report["skipped"].as_array().unwrap().contains(&"placement".into()));
 }
 
 #[test]
 #[ignore = "downloads PyTorch"]
 fn fetch_torch_follows_the_model_and_has_a_needless_oom() {
-    let report = Shell::new().json(0, &["check", "torch@2.11", "--policy", "pytorch@2.11", "--seed", "1", "--cases", "3000"]);
-    let finding = report["findings"].as_array().unwrap().iter().find(|found| found["check"] == "needless-oom");
+    let report = Shell::new().json(
+        0,
+        &["check", "torch@2.11", "--policy", "pytorch@2.11", "--seed", "1", "--cases", "3000"],
+    );
+    let finding = report["findings"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|found| found["check"] == "needless-oom");
     assert!(finding.unwrap()["ops"].as_u64() <= Some(8), "{report}");
     assert_eq!(report["skipped"], serde_json::json!([]));
 }
@@ -20,7 +28,8 @@ fn fetch_torch_follows_the_model_and_has_a_needless_oom() {
 #[test]
 #[ignore = "downloads PyTorch"]
 fn fetch_torch_does_not_follow_the_documented_policy() {
-    let report = Shell::new().json(1, &["check", "torch@2.11", "--policy", "documented", "--seed", "1"]);
+    let report =
+        Shell::new().json(1, &["check", "torch@2.11", "--policy", "documented", "--seed", "1"]);
     assert!(report["failures"][0]["ops"].as_u64() <= Some(2), "{report}");
 }
 
@@ -37,7 +46,8 @@ fn fetch_torch_reproduces_what_it_did_on_a_real_card() {
 #[test]
 #[ignore = "downloads RMM"]
 fn fetch_rmm_follows_the_model() {
-    Shell::new().json(0, &["check", "rmm@25.12", "--policy", "rmm", "--seed", "1", "--cases", "1000"]);
+    Shell::new()
+        .json(0, &["check", "rmm@25.12", "--policy", "rmm", "--seed", "1", "--cases", "1000"]);
 }
 
 /// Each finding's trace, its peer, and the check that it breaks.
@@ -65,7 +75,8 @@ fn the_fast_allocator_has_none_of_the_peers_faults() {
 #[ignore = "downloads PyTorch and RMM"]
 fn fetch_each_finding_shows_on_its_peer() {
     for (name, peer, check) in FINDINGS {
-        let replay = Shell::new().json(1, &["replay", &example(&format!("findings/{name}.trace")), "--subject", peer]);
+        let replay = Shell::new()
+            .json(1, &["replay", &example(&format!("findings/{name}.trace")), "--subject", peer]);
         assert_eq!(replay["failures"][0]["check"], check, "{name}");
     }
 }

@@ -4,7 +4,7 @@ mod minimalloc;
 mod profile;
 mod recording;
 mod rmm_log;
-mod table;
+pub(crate) mod table;
 mod write;
 
 use std::collections::BTreeMap;
@@ -66,9 +66,7 @@ pub fn read_input(input: Input, gpu: Option<u32>) -> Result<Job, ReadError> {
         io::copy(&mut input, &mut io::sink())?;
         return Ok(job);
     }
-    if start.starts_with(b"PK\x03\x04") {
-        return Err(ReadError::Content("it is a zip archive; unpack it first".into()));
-    }
+    refuse_archive(&start)?;
     let (start, mut text) = input::peek(input::with_line_feeds(input::as_text(input))?)?;
     if start.contains(&0) {
         return Err(ReadError::Content("it is not text, or any other format of trace".into()));
@@ -95,6 +93,27 @@ pub fn read_input(input: Input, gpu: Option<u32>) -> Result<Job, ReadError> {
         true => Err(ReadError::Content("it holds no trace".into())),
         false => Ok(trace.into()),
     }
+}
+
+pub(crate) fn refuse_archive(start: &[u8]) -> Result<(), ReadError> {
+    match start.starts_with(b"PK\x03\x04") {
+        true => Err(ReadError::Content("it is a zip archive; unpack it first".into())),
+        false => Ok(()),
+    }
+}
+
+/// Whether a text that starts so is a trace, where it might as well be a log.
+pub(crate) fn begins_trace(start: &str) -> bool {
+    let lines = start.lines().map(str::trim);
+    let lines: Vec<_> = lines.filter(|l| !l.is_empty() && !l.starts_with('#')).take(30).collect();
+    let mut parser = Parser::default();
+    let statements = lines.iter().filter(|line| parser.read(1, line).is_ok()).count();
+    let is_op = |line: &&str| line.starts_with('{') && line.contains("\"op\"");
+    let is_json = lines.first().is_some_and(|first| first.starts_with(['{', '[']));
+    statements * 2 > lines.len()
+        || is_json && lines.iter().any(|line| is_op(line) && line.contains("\"alloc\""))
+        || is_json && profile::KEYS.iter().any(|key| start.contains(&format!("\"{key}\"")))
+        || [rmm_log::COLUMNS, minimalloc::COLUMNS].iter().any(|c| table::find(start, c).is_some())
 }
 
 /// Puts requests before the first op, and says why, if there are any.

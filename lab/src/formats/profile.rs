@@ -19,11 +19,11 @@ use crate::job::Job;
 /// Whether JSON with this first line is a profile, rather than a recording with a header on that line.
 pub(super) fn begins(line: &str) -> bool {
     let has = |key: &str| line.contains(&format!("\"{key}\""));
-    line.starts_with('[')
-        || line.len() == 1
-        || line.len() > 8000
-        || ["traceEvents", "schemaVersion", "deviceProperties"].into_iter().any(has)
+    line.starts_with('[') || line.len() == 1 || line.len() > 8000 || KEYS.into_iter().any(has)
 }
+
+/// The keys that a profiler's file may open with.
+pub(super) const KEYS: [&str; 3] = ["traceEvents", "schemaVersion", "deviceProperties"];
 
 /// Other events use the same keys for other things, so none has a fixed type.
 #[derive(Default, Deserialize)]

@@ -11,7 +11,7 @@ use crate::input::{self, LONGEST_LINE};
 const SEPARATORS: [u8; 3] = *b",;\t";
 
 /// A table whose header has been found.
-pub(super) struct Table {
+pub(crate) struct Table {
     separator: u8,
     /// The lines up to and including the header.
     head_lines: u32,
@@ -25,7 +25,7 @@ fn reader<R: Read>(separator: u8, text: R) -> csv::Reader<R> {
 }
 
 /// Looks in the start of a file for a header that has one name of each of these groups.
-pub(super) fn find(start: &str, needed: &[&[&str]]) -> Option<Table> {
+pub(crate) fn find(start: &str, needed: &[&[&str]]) -> Option<Table> {
     let lines = (1..).zip(start.split_terminator('\n')).take(30);
     let mut tries = lines.flat_map(|line| SEPARATORS.map(|separator| (line, separator)));
     tries.find_map(|((head_lines, line), separator)| {
@@ -49,7 +49,7 @@ pub(super) fn explain(mut error: TraceError, line: &str) -> ReadError {
 }
 
 /// One row below the header.
-pub(super) struct Row<'a> {
+pub(crate) struct Row<'a> {
     cells: &'a ByteRecord,
     names: &'a [String],
     pub line: u32,

@@ -1,5 +1,6 @@
 //! Pages that stand alone: no script, and nothing fetched. Whatever comes from a trace is escaped.
 
+mod explanation;
 mod segment_map;
 mod timeline;
 
@@ -7,6 +8,7 @@ use allocheck_model::{Address, AllocId};
 use maud::{DOCTYPE, PreEscaped, html};
 use rustc_hash::FxHashMap;
 
+pub use explanation::explanation;
 pub use maud::Markup;
 pub use segment_map::segment_map;
 pub use timeline::timeline;
