@@ -180,6 +180,15 @@ impl WhatIf {
         Ok(self.ops_for(&run).compact.iter().all(|op| run.apply(op).is_ok()))
     }
 
+    /// Whether libraries or other processes of the trace go without memory under this contender that
+    /// they get under the trace's own policy. A plain run would count that as fitting.
+    pub(crate) fn starves_others(&self, contender: &Contender) -> Result<bool, CannotRun> {
+        let claims = self.ops.named.iter().rposition(|op| matches!(op, Op::Claim(..)));
+        let Some(last) = claims else { return Ok(false) };
+        let run = |setup| replay_alone(&Trace::new(setup, self.ops.named[..=last].to_vec()));
+        Ok(run(self.setup_for(contender))?.skipped_count > run(self.setup.clone())?.skipped_count)
+    }
+
     fn ops_for(&self, run: &Unchecked) -> &Ops {
         self.late.as_ref().filter(|_| !run.features().record_stream).unwrap_or(&self.ops)
     }

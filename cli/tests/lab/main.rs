@@ -2,6 +2,7 @@
 
 mod compare;
 mod convert;
+mod explain;
 mod formats;
 mod jobs;
 #[allow(dead_code, reason = "it is shared with the other commands' tests")]

@@ -1,4 +1,4 @@
-"""Opens the page of `compare` in headless Chromium, and leaves screenshots in FOLDER.
+"""Opens the pages of `compare` and `explain` in headless Chromium, and leaves screenshots in FOLDER.
 
 Usage: page.py ALLOCHECK FOLDER
 """
@@ -62,5 +62,15 @@ with sync_playwright() as playwright:
     assert page.locator("script, img, b, h2 i").count() == 0
     assert page.title() == "allocheck compare" and page.inner_text("h2") == "<i>.pickle"
     assert MARKUP in page.locator("details[open] .pins").inner_text()
-    assert requests == [address, marked] and not errors, (requests, errors)
-print("the page holds")
+
+    explained = folder / "explain.html"
+    command = [allocheck, "explain", folder / "<i>.pickle", "--limit", "5GiB", "--html", explained]
+    subprocess.check_output(command)
+    page.goto(explained.as_uri())
+    assert page.locator("script, img").count() == 0 and page.title() == "allocheck explain"
+    assert page.inner_text("h2") == "Cause: limit" and MARKUP in page.inner_text("ul")
+    assert page.locator(".map .pinning").count() > 0 and page.locator(".timeline").count() > 1
+    page.set_viewport_size({"width": 1200, "height": 800})
+    page.screenshot(path=folder / "explain.png", full_page=True)
+    assert requests == [address, marked, explained.as_uri()] and not errors, (requests, errors)
+print("the pages hold")

@@ -72,8 +72,13 @@ impl Account {
             (account.holes, account.idle) = (Some(waste.holes), Some(waste.idle));
             account.private_pools = Some(moment.private_free());
         } else if let Some(allocated) = figures.allocated {
+            // A failure's flush has completed every pending block (R20).
+            let counters =
+                counters.filter(|c| c.pending == Bytes::ZERO || figures.requested.is_none());
+            let allocated = allocated + counters.map_or(Bytes::ZERO, |c| c.pending);
             let in_use = allocated.saturating_sub(figures.private_pools.unwrap_or_default());
-            let rounding = counters.and_then(|c| Some(c.allocated.saturating_sub(c.requested?)));
+            let rounding =
+                counters.and_then(|c| Some((c.allocated + c.pending).saturating_sub(c.requested?)));
             account.set_blocks(in_use, rounding.map(|rounding| in_use.saturating_sub(rounding)));
             account.private_pools = figures.private_pools;
             account.holes = figures.held().map(|held| held.saturating_sub(allocated));
@@ -116,14 +121,12 @@ impl Account {
         let rest = |known: Bytes| used.map(|used| used.saturating_sub(known));
         match own {
             Some(own) => {
-                // Where memory is overcommitted, a process can be charged less than it reserved.
-                let own = own.max(reserved);
                 let part = match self.holes {
                     Some(_) => &mut self.outside_pytorch,
                     None => &mut self.unattributed,
                 };
-                *part = Some(own - reserved);
-                self.other_processes = rest(own).or(Some(sum(&others)));
+                *part = Some(own.saturating_sub(reserved));
+                self.other_processes = rest(own).max(Some(sum(&others)));
             }
             // Without the allocator's figures, any of them may be the failing one.
             None if self.tensors.is_none() || others.is_empty() => {

@@ -53,6 +53,13 @@ impl Case {
 
         let mut figures = message.as_ref().map(|message| message.figures).unwrap_or_default();
         let mut listed = message.as_ref().map(|m| m.processes.clone()).unwrap_or_default();
+        if let (None, Some(reserved), Some(cached)) =
+            (figures.allocated, figures.reserved, figures.unallocated)
+        {
+            // The `documented` policy's wording, whose device has no other users.
+            figures.allocated = Some(reserved.saturating_sub(cached));
+            figures.free = figures.capacity.map(|device| device.saturating_sub(reserved));
+        }
         let (mut context, mut reserve) = (ORDINARY_CONTEXT, None);
         let setup = history.as_ref().map(|job| &job.trace.setup);
         figures.allowed = limit.or(figures.allowed).or(setup.and_then(|s| s.effective_limit()));
@@ -101,6 +108,10 @@ impl Case {
         let mut account = Account::of(&figures, at_failure, counters);
         account.driver_reserve = reserve;
         account.share_out(&figures, &listed);
+        let room = figures.this_process.or(figures.capacity);
+        if room.is_some_and(|room| account.reserved() > room && !agree(account.reserved(), room)) {
+            notes.push("PyTorch counts more than is on the card, so the parts add up to too much: memory has spilled to the host, or was unmapped by another library".into());
+        }
         if let Some(pid) = account.own_pid {
             notes.push(format!("process {pid} is taken to be the job itself, by its size"));
         }
@@ -127,6 +138,14 @@ impl Case {
     /// The request less what was free. A full card refuses a little early, so it is never nothing.
     pub fn shortfall(&self) -> Option<Bytes> {
         Some(self.figures.requested?.saturating_sub(self.figures.free?).max(Bytes::mib(2)))
+    }
+
+    /// The rounded request. A message gives only its segment, and one of 20 MiB is most often for a
+    /// tensor of under 10 (R8).
+    pub fn tensor_size(&self) -> Option<Bytes> {
+        let recorded = self.moment.as_ref().and_then(|m| Some(m.sizes(m.failure?.size).0));
+        let at_most = |segment| if segment == Bytes::mib(20) { Bytes::mib(10) } else { segment };
+        recorded.or(self.figures.requested.map(at_most))
     }
 
     /// How far the request would have gone over the limit, if at all.

@@ -179,9 +179,9 @@ pub(super) fn verdict(case: &Case) -> Verdict {
         Wording::Rejected => {
             return Verdict::new(Limit, "the allocator rejected the request as over its limit", []);
         }
-        Wording::Driver if figures.requested.is_none() => {
+        Wording::Bare if figures.requested.is_none() => {
             let reason =
-                "the driver refused a call from outside PyTorch's allocator, and gives no figures";
+                "the error gives no figures, as when the driver refuses a context or a library";
             let usual = [OtherProcess, NonTorchMemory, CardFull];
             return Verdict::new(Undetermined, reason, large_holders(case).chain(usual));
         }
@@ -216,7 +216,9 @@ pub(super) fn verdict(case: &Case) -> Verdict {
 
 fn large_holders(case: &Case) -> impl Iterator<Item = Cause> {
     let large = holders(case).into_iter().filter(|holder| holder.spare >= material(case));
-    large.flat_map(|holder| holder.suspects())
+    // Whole segments that a failure's flush has left are most likely a private pool's (R27).
+    let is_kept = case.moment.is_none() && case.account.idle >= Some(material(case));
+    is_kept.then_some(PrivatePools).into_iter().chain(large.flat_map(|holder| holder.suspects()))
 }
 
 fn beyond_the_card(case: &Case, request: Bytes, capacity: Bytes) -> Verdict {
@@ -260,69 +262,79 @@ fn at_the_limit(case: &Case, request: Bytes, over: Bytes) -> Verdict {
 fn weigh(case: &Case, request: Bytes, shortfall: Bytes) -> Verdict {
     let (account, holders) = (&case.account, holders(case));
     let missing = format!("The request for {} fell {} short", show(request), show(shortfall));
-    let (large, small): (Vec<_>, Vec<_>) = holders.iter().partition(|h| h.spare >= material(case));
-    let scraps = small.iter().filter(|holder| holder.spare >= shortfall).flat_map(|h| h.suspects());
+    // A hole would have had to hold only the tensor, not its whole segment.
+    let slack = request.saturating_sub(case.tensor_size().unwrap_or(request));
+    let worth = |h: &Holder| if h.cause == Fragmentation { h.spare + slack } else { h.spare };
+    let is_large = |holder: &&Holder| holder.spare >= material(case);
     let limit = case.over_limit().map(|_| Limit);
     let hinted = case.workspace.is_given().then_some(Workspace);
+    let unhinted = (case.workspace == Sign::Unknown).then_some(Workspace);
+    let in_use = account.in_use();
 
-    if large.iter().map(|holder| holder.spare).sum::<Bytes>() >= shortfall {
-        let first = large[0];
-        let rivals = large.iter().filter(|h| h.spare >= shortfall || first.spare < shortfall);
+    if holders.iter().filter(is_large).map(worth).sum::<Bytes>() >= shortfall {
+        let first = &holders[0];
+        let is_enough = worth(first) >= shortfall;
+        let rivals = holders.iter().filter(|h| is_large(h) || h.spare * 2 >= first.spare);
+        let rivals = rivals.filter(|h| worth(h) >= shortfall || !is_enough);
         // Under MPS one server is charged for all its clients.
-        let may_be_shared = first.cause == NonTorchMemory
+        let may_be_server = first.cause == NonTorchMemory
             && account.own_pid.is_some()
             && (first.spare > account.reserved() || !account.others.is_empty());
-        let mostly_tensors = first.spare < shortfall || first.spare.0 < account.in_use().0 / 8;
-        let also = rivals
-            .flat_map(|holder| holder.suspects())
-            .chain(may_be_shared.then_some(OtherProcess));
-        let also = also.chain(limit).chain(hinted).chain(mostly_tensors.then_some(CardFull));
+        let unseen = (may_be_server || case.figures.capacity.is_none()).then_some(OtherProcess);
+        let mut also: Vec<_> = rivals.flat_map(Holder::suspects).collect();
+        also.extend([unseen, limit, hinted].into_iter().flatten());
+        if !is_enough || first.spare.0 < in_use.0 / 8 {
+            also.extend([CardFull].into_iter().chain(unhinted));
+        }
         return Verdict::new(first.cause, format!("{}. {missing}", first.fact), also);
     }
-    let in_use = account.in_use();
     let Some(capacity) = case.figures.capacity.filter(|_| account.tensors.is_some()) else {
         let reason = format!("{missing}, and nothing here shows who holds the rest of the card");
-        let own = match account.tensors.is_some() && in_use < shortfall {
+        let mut also = match account.tensors.is_some() && in_use < shortfall {
             true => vec![DriverReserve, TooLargeRequest],
             false => vec![CardFull],
         };
-        return Verdict::new(
-            Undetermined,
-            reason,
-            own.into_iter().chain(hinted).chain([OtherProcess, NonTorchMemory]),
-        );
+        also.extend(hinted.into_iter().chain([OtherProcess, NonTorchMemory]));
+        return Verdict::new(Undetermined, reason, also);
     };
-    let fits_on_paper = in_use + request <= capacity;
-    if in_use + holders.iter().map(|holder| holder.spare).sum() < shortfall {
-        let context = account.outside_pytorch.or(account.unattributed).unwrap_or_default();
-        let reason = format!(
-            "the request, {}, is below the capacity of {}, but the process's context takes {} of \
-             that before any tensor",
-            show(request),
-            show(capacity),
-            show(context)
-        );
-        return match in_use < material(case) {
-            true => Verdict::new(DriverReserve, reason, [TooLargeRequest]),
-            false => Verdict::new(TooLargeRequest, reason, [CardFull, DriverReserve]),
-        };
+    if in_use + holders.iter().map(worth).sum() < shortfall {
+        return behind_the_context(case, request, capacity);
     }
+
+    let mut also: Vec<_> = hinted.into_iter().chain(limit).collect();
+    also.extend((request.0 > capacity.0 / 2).then_some(TooLargeRequest));
+    also.extend(
+        holders.iter().filter(|h| is_large(h) || worth(h) >= shortfall).flat_map(Holder::suspects),
+    );
+    // Many contexts take less than is allowed for them, and then the rest is a library's.
+    let lean = case.context.min(Bytes(GIB));
+    also.extend((account.outside_pytorch >= Some(lean + shortfall)).then_some(NonTorchMemory));
+    // No figure can rule a workspace out, so it keeps a place.
+    let second = also.len().min(1);
+    also.splice(second..second, unhinted);
+    also.extend((in_use + request <= capacity).then_some(DriverReserve));
     let full = format!("tensors hold {} of {}. {missing}", show(in_use), show(capacity));
-    let reason = match &case.workspace {
+    match &case.workspace {
         Sign::Shown(sign) => {
-            return Verdict::new(
-                Workspace,
-                format!("{sign}; {full}"),
-                [CardFull].into_iter().chain(scraps),
-            );
+            Verdict::new(Workspace, format!("{sign}; {full}"), [CardFull].into_iter().chain(also))
         }
-        Sign::Possible(sign) => format!("{full}; {sign}"),
-        Sign::Absent | Sign::Unknown => full,
-    };
-    let also = hinted
-        .into_iter()
-        .chain(limit)
-        .chain((request.0 > capacity.0 / 2).then_some(TooLargeRequest));
-    let also = also.chain(scraps).chain((case.workspace == Sign::Unknown).then_some(Workspace));
-    Verdict::new(CardFull, reason, also.chain(fits_on_paper.then_some(DriverReserve)))
+        Sign::Possible(sign) => Verdict::new(CardFull, format!("{full}; {sign}"), also),
+        Sign::Absent | Sign::Unknown => Verdict::new(CardFull, full, also),
+    }
+}
+
+/// The request would fail even if every tensor and every other holder were gone.
+fn behind_the_context(case: &Case, request: Bytes, capacity: Bytes) -> Verdict {
+    let context = case.account.outside_pytorch.or(case.account.unattributed).unwrap_or_default();
+    let reason = format!(
+        "the request, {}, is below the capacity of {}, but the process's context takes {} of that \
+         before any tensor",
+        show(request),
+        show(capacity),
+        show(context)
+    );
+    match case.account.in_use() < material(case) {
+        true => Verdict::new(DriverReserve, reason, [TooLargeRequest]),
+        false => Verdict::new(TooLargeRequest, reason, [CardFull, DriverReserve]),
+    }
 }

@@ -136,7 +136,7 @@ impl Explanation {
         let helping = others.iter().filter(|trial| trial.helps).count();
         let goal = if self.failed { "get past the failure" } else { "lower the peak" };
         Some(format!(
-            "of {} other settings replayed, {helping} {goal}; the job's own reserve up to {}",
+            "other settings replayed: {}; those that {goal}: {helping}; peak reserved as it is: {}",
             others.len(),
             own.peak_reserved.approximate()
         ))

@@ -112,7 +112,9 @@ impl Moment {
             failure: course.last_oom.and_then(|done| failure_at(job, done)),
             stacks: job.stacks.clone(),
             card: card.map(|(_, card)| card.clone()).filter(|_| !trace.room_is_assumed),
-            message: recorded.and_then(|(_, text)| message_in(text?)),
+            message: recorded
+                .and_then(|(_, text)| message_in(text?))
+                .filter(|m| m.figures.free.is_some()),
             notes: job.notes.clone(),
             ..Moment::default()
         };

@@ -51,12 +51,20 @@ pub(super) fn run(what_if: &WhatIf, failed: bool) -> Result<Vec<Trial>, CannotRu
     let trials = policies.into_iter().zip(&runs).map(|(policy, run)| {
         let peak = run.peak.reserved;
         let helps = match failed {
-            true => run.ooms < base.ooms && run.course.last_oom < base.course.last_oom,
+            // A failure that is new would make room for all that follows it.
+            true => {
+                run.ooms == 0
+                    || run.ooms < base.ooms
+                        && run.course.first_oom == base.course.first_oom
+                        && run.course.last_oom < base.course.last_oom
+                        && run.peak.requested >= base.peak.requested
+            }
             false => run.ooms == 0 && peak + Bytes(peak.0 / WORTHWHILE) < base.peak.reserved,
         };
-        Trial { conf: policy.conf(), policy, ooms: run.ooms, peak_reserved: peak, helps }
+        let helps = helps && !what_if.starves_others(&Contender::Policy(policy.clone()))?;
+        Ok(Trial { conf: policy.conf(), policy, ooms: run.ooms, peak_reserved: peak, helps })
     });
-    let mut trials: Vec<_> = trials.collect();
+    let mut trials = trials.collect::<Result<Vec<_>, CannotRun>>()?;
     // Under a tight limit every peak is near it, so fewer settings count for more than a lower one.
     trials[1..].sort_by_key(|t| (!t.helps, t.ooms, t.policy.named().count(), t.peak_reserved));
     Ok(trials)

@@ -50,8 +50,8 @@ pub enum Wording {
     Exabyte,
     /// A request that `throw_on_cudamalloc_oom` rejected (V7).
     Rejected,
-    /// A bare error of the driver's, with no figures.
-    Driver,
+    /// An error with no figures, such as the driver's own.
+    Bare,
 }
 
 /// One out-of-memory message.
@@ -81,9 +81,10 @@ fn sized(text: &str) -> Regex {
 
 static START: LazyLock<Regex> = LazyLock::new(|| {
     sized(concat!(
-        r"outofmemory\.?(?:triedtoallocate|allocationwaspreemptively)|triedtoallocate#\.?gpu\d",
-        r"|allocationondevice\d*wouldexceed|outofmemoryerrorallocationondevice\d*",
-        r"|(?:cuda|hip)(?:runtime)?error\d*outofmemory"
+        r"(?:error)?(?:cuda|hip)?outofmemory\.?(?:triedtoallocate|allocationwaspreemptively)",
+        r"|triedtoallocate#\.?[gn]pu\d",
+        r"|allocationondevice\d*wouldexceed|outofmemoryerrorallocationondevice",
+        r"|(?:cuda|hip)(?:runtime)?error\d*outofmemory|error(?:cuda|hip)outofmemory"
     ))
 });
 
@@ -105,11 +106,14 @@ static CLAUSES: LazyLock<[(Field, Regex); 9]> = LazyLock::new(|| {
 });
 
 static PROCESS: LazyLock<Regex> = LazyLock::new(|| sized(r"process(\d+)has#"));
-static GPU: LazyLock<Regex> = LazyLock::new(|| pattern(r"gpu(\d+)(?:has|;)|ondevice(\d+)"));
+static GPU: LazyLock<Regex> = LazyLock::new(|| pattern(r"[gn]pu(\d+)(?:has|;)|ondevice(\d+)"));
 
 /// The last figure of each wording, after which a log goes on with other things.
 static END: LazyLock<Regex> =
     LazyLock::new(|| sized("butunallocated|reservedintotal|;#cached|memoryfraction#|traceback"));
+
+/// How far a message with no end is taken to go, so that it gets no figures from the log below it.
+const LONGEST_CUT: usize = 400;
 
 /// A figure of 2^60 or more is a driver's way of saying "none" or "unknown".
 pub(super) fn size(number: &str, unit: &str) -> Option<Bytes> {
@@ -129,8 +133,9 @@ impl Message {
     }
 
     fn read(above: &str, rest: &str) -> Message {
-        let text = END.find(rest).map_or(rest, |end| &rest[..end.end()]);
-        let opening = &text[..text.len().min(48)];
+        let end = END.find(rest).map_or(rest.len().min(LONGEST_CUT), |end| end.end());
+        let text = &rest[..end];
+        let opening = &text[..text.len().min(64)];
         let wordings = [
             ("morethan1eb", Wording::Exabyte),
             ("triedtoallocate", Wording::Native),
@@ -140,13 +145,13 @@ impl Message {
         let wording = wordings.iter().find(|(phrase, _)| opening.contains(phrase));
         let last_frame = above.rsplit_once(".pyline").map(|(_, frame)| frame);
         let mut message = Message {
-            wording: wording.map_or(Wording::Driver, |(_, wording)| *wording),
-            is_hip: above.ends_with("hip") || text.starts_with("hip"),
+            wording: wording.map_or(Wording::Bare, |(_, wording)| *wording),
+            is_hip: opening.contains("hipoutofmemory") || opening.starts_with("hip"),
             is_expandable: rest[text.len()..].starts_with(".expandablesegmentsisenabled"),
             in_convolution: last_frame.and_then(in_convolution),
             ..Message::default()
         };
-        if matches!(message.wording, Wording::Exabyte | Wording::Driver) {
+        if matches!(message.wording, Wording::Exabyte | Wording::Bare) {
             return message;
         }
         for (field, clause) in CLAUSES.iter() {
@@ -167,10 +172,10 @@ impl Message {
     /// How much it tells. Logs repeat a message in short, and follow it with the driver's errors.
     pub(crate) fn completeness(&self) -> u8 {
         match self.wording {
-            Wording::Exabyte | Wording::Rejected => 3,
+            Wording::Exabyte | Wording::Rejected => 4,
             _ => {
                 let Figures { requested, capacity, allocated, .. } = self.figures;
-                [requested, capacity, allocated].iter().flatten().count() as u8
+                [requested, capacity, allocated, self.figures.held()].iter().flatten().count() as u8
             }
         }
     }
