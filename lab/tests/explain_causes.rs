@@ -33,8 +33,9 @@ fn scenario(cause: Cause, rng: &mut Rng) -> String {
     line(format!("context {context}M\nreserve {reserve}M"));
     let share = |rng: &mut Rng, from: u64, to: u64| 2 * rng.u64(card * from / 200..card * to / 200);
     let (mut held, mut request) = (share(rng, 5, 60), 40 + share(rng, 0, 4));
+    let limit = (card - held).min(card - 1400);
     if cause == Limit {
-        line(format!("limit {}M", card - held));
+        line(format!("limit {limit}M"));
     }
     let mut room = card;
     if cause != DriverReserve {
@@ -70,7 +71,8 @@ fn scenario(cause: Cause, rng: &mut Rng) -> String {
         DriverReserve => (held, request) = (room, card + 2 * rng.u64(1..context / 2)),
         TooLargeRequest => request = card + context + reserve + share(rng, 1, 900),
         Workspace | CardFull => held = 0,
-        NonTorchMemory | Limit | Undetermined => {}
+        Limit => held = room + 22 - limit,
+        NonTorchMemory | Undetermined => {}
     }
     let tensors = room.saturating_sub(held + 2 * rng.u64(0..request.min(card / 20) / 2));
     if tensors > 0 {

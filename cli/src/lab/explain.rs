@@ -65,7 +65,8 @@ impl Args {
         }
         let Explanation { verdict, message, account, .. } = &explanation;
         let processes = message.iter().flat_map(|message| &message.processes).map(|process| {
-            json!({ "pid": process.pid, "bytes": process.used, "is_self": process.pid == account.own_pid })
+            let is_self = process.pid == account.own_pid;
+            json!({ "pid": process.pid, "bytes": process.used, "is_self": is_self })
         });
         let json = json!({
             "cause": verdict.cause,

@@ -4,12 +4,13 @@ use allocheck_model::{Bytes, ProcessUse};
 
 use super::ExplainError;
 use super::account::{Account, ORDINARY_CONTEXT, agree};
-use super::moment::Moment;
-use super::read::{Evidence, Figures, Message, Wording};
+use super::moment::{Failure, Moment};
+use super::read::{Counters, Evidence, Figures, Message, Smi, Wording};
 use super::workspace::Sign;
 use crate::job::Job;
 
 /// One failure, or one state with none.
+#[derive(Default)]
 pub struct Case {
     /// Whether any source shows a failure.
     pub failed: bool,
@@ -23,112 +24,159 @@ pub struct Case {
     pub moment: Option<Moment>,
     pub history: Option<Job>,
     pub notes: Vec<String>,
+    /// The processes that some source lists by their ids.
+    listed: Vec<ProcessUse>,
+    driver_reserve: Option<Bytes>,
 }
 
 impl Case {
     pub fn of(evidence: Evidence, limit: Option<Bytes>) -> Result<Case, ExplainError> {
         let Evidence { messages, message_count, counters, smi, record } = evidence;
-        let (mut moment, history) = record.map(Moment::of).transpose()?.unzip();
-        let mut history = history.flatten();
-        let mut notes = Vec::new();
+        let (moment, history) = record.map(Moment::of).transpose()?.unzip();
+        let history = history.flatten();
+        let mut case = Case { moment, history, context: ORDINARY_CONTEXT, ..Case::default() };
+        case.take_message(messages, message_count);
+        case.figures.allowed = limit.or(case.figures.allowed);
+        case.failed = case.message.is_some()
+            || case.failure().is_some()
+            || counters.is_some_and(|counters| counters.ooms > 0);
+        let has_layout = case.take_moment();
+        let counters = counters.filter(|counters| !has_layout && case.take_counters(counters));
+        case.take_smi(&smi);
+        case.add_up(has_layout, counters);
 
-        let is_of_moment = |message: &Message| moment.as_ref().is_some_and(|m| matches(message, m));
-        let message = messages.into_iter().max_by_key(|m| (m.completeness(), is_of_moment(m)));
-        if message_count > 1 {
-            notes.push(match message.as_ref().is_some_and(is_of_moment) {
-                true => {
-                    format!("of {message_count} messages, this is the last that fits the layout")
-                }
-                false => format!("of {message_count} messages, this is the last of the fullest"),
-            });
-        }
-        if moment.is_some() && message.as_ref().is_some_and(|message| !is_of_moment(message)) {
-            notes.push("the snapshot or trace is not of this failure, and is left out".into());
-            (moment, history) = (None, None);
-        }
-        notes.extend(moment.iter().flat_map(|moment| moment.notes.clone()));
-        let message = message.or_else(|| moment.as_ref()?.message.clone());
-        let failure = moment.as_ref().and_then(|moment| moment.failure);
-        let failed = message.is_some() || failure.is_some() || counters.is_some_and(|c| c.ooms > 0);
+        let traceback = case.message.as_ref().and_then(|message| message.in_convolution);
+        let recorded = case.history.as_ref().zip(case.failure());
+        case.workspace = match recorded.map(|(job, failure)| Sign::of_history(job, &failure)) {
+            None | Some(Sign::Unknown) => Sign::of_traceback(traceback, case.figures.requested),
+            Some(sign) => sign,
+        };
+        Ok(case)
+    }
 
-        let mut figures = message.as_ref().map(|message| message.figures).unwrap_or_default();
-        let mut listed = message.as_ref().map(|m| m.processes.clone()).unwrap_or_default();
-        if let (None, Some(reserved), Some(cached)) =
-            (figures.allocated, figures.reserved, figures.unallocated)
+    fn note(&mut self, note: impl Into<String>) {
+        self.notes.push(note.into());
+    }
+
+    /// Chooses the message, and drops a moment that contradicts it.
+    fn take_message(&mut self, messages: Vec<Message>, count: u64) {
+        let fits = |message: &Message| self.moment.as_ref().map(|moment| matches(message, moment));
+        let message = messages.into_iter().max_by_key(|m| (m.completeness(), fits(m)));
+        let fits = message.as_ref().and_then(fits);
+        if count > 1 {
+            let which = if fits == Some(true) { "one that fits the layout" } else { "whole one" };
+            self.note(format!("of {count} messages, this is the last {which}"));
+        }
+        if fits == Some(false) {
+            self.note("the snapshot or trace is not of this failure, and is left out");
+            (self.moment, self.history) = (None, None);
+        }
+        self.message = message.or_else(|| self.moment.as_ref()?.message.clone());
+        let Some(message) = &self.message else { return };
+        (self.figures, self.listed) = (message.figures, message.processes.clone());
+        // The `documented` policy's wording, whose device has no other users.
+        if let Figures { allocated: None, reserved: Some(all), unallocated: Some(cached), .. } =
+            self.figures
         {
-            // The `documented` policy's wording, whose device has no other users.
-            figures.allocated = Some(reserved.saturating_sub(cached));
-            figures.free = figures.capacity.map(|device| device.saturating_sub(reserved));
+            self.figures.allocated = Some(all.saturating_sub(cached));
+            self.figures.free = self.figures.capacity.map(|device| device.saturating_sub(all));
         }
-        let (mut context, mut reserve) = (ORDINARY_CONTEXT, None);
-        let setup = history.as_ref().map(|job| &job.trace.setup);
-        figures.allowed = limit.or(figures.allowed).or(setup.and_then(|s| s.effective_limit()));
+    }
+
+    /// Completes the figures from the moment, and says whether its layout is that of the failure.
+    fn take_moment(&mut self) -> bool {
+        let Case { moment: Some(moment), figures, .. } = self else { return false };
+        self.notes.extend_from_slice(&moment.notes);
         // A snapshot with no history may have been taken once the failing call's tensors had died.
-        let at_failure = moment.as_ref().filter(|moment| {
-            let allocated =
-                Account::of(&figures, Some(moment), None).in_use() + moment.private_free();
-            failure.is_some() || figures.allocated.is_none_or(|printed| agree(printed, allocated))
-        });
-        if moment.is_some() && at_failure.is_none() {
-            notes.push("the snapshot was taken after the failure, with other blocks live".into());
+        let allocated = Account::of(figures, Some(moment), None).in_use() + moment.private_free();
+        if moment.failure.is_none() && figures.allocated.is_some_and(|a| !agree(a, allocated)) {
+            self.note("the snapshot was taken after the failure, with other blocks live");
+            return false;
         }
-        if let Some(moment) = at_failure {
-            figures.requested = figures.requested.or(failure.map(|f| moment.sizes(f.size).1));
-            figures.free = figures.free.or(failure.and_then(|failure| failure.free));
-            // A recording's real message says more of the card than its simulation does.
-            if let (Some(card), Some(setup), None) = (&moment.card, setup, &moment.message) {
-                (figures.capacity, figures.free) =
-                    (Some(card.total - card.reserved), Some(card.free));
-                (context, reserve) = (setup.device.context, Some(card.reserved));
-                let (own, others): (Vec<ProcessUse>, _) =
-                    card.processes.iter().cloned().partition(|process| process.pid.is_none());
-                figures.this_process = own.first().map(|own| own.used);
-                listed = if setup.device.mps { Vec::new() } else { others };
-            }
+        if let Some(failure) = moment.failure {
+            figures.requested.get_or_insert(moment.sizes(failure.size).1);
+            figures.free = figures.free.or(failure.free);
         }
-        let counters = counters.filter(|counters| {
-            let in_use = figures
-                .allocated
-                .map(|a| a.saturating_sub(figures.private_pools.unwrap_or_default()));
-            at_failure.is_none() && in_use.is_none_or(|size| agree(size, counters.allocated))
-        });
-        if let Some(counters) = counters.filter(|_| figures.allocated.is_none()) {
+        let Some(setup) = self.history.as_ref().map(|job| &job.trace.setup) else { return true };
+        figures.allowed = figures.allowed.or(setup.effective_limit());
+        // A recording's real message says more of the card than its simulation does.
+        if let (Some(card), None) = (&moment.card, &moment.message) {
+            (figures.capacity, figures.free) = (Some(card.total - card.reserved), Some(card.free));
+            (self.context, self.driver_reserve) = (setup.device.context, Some(card.reserved));
+            let (own, others): (Vec<_>, _) =
+                card.processes.iter().cloned().partition(|p| p.pid.is_none());
+            figures.this_process = own.first().map(|own| own.used);
+            self.listed = if setup.device.mps { Vec::new() } else { others };
+        }
+        true
+    }
+
+    /// Completes the figures from the counters, and says whether those are of the same state.
+    fn take_counters(&mut self, counters: &Counters) -> bool {
+        let figures = &mut self.figures;
+        let Some(allocated) = figures.allocated else {
             (figures.allocated, figures.reserved) =
                 (Some(counters.allocated), Some(counters.reserved));
-        }
-        let gpu = message.as_ref().and_then(|m| m.gpu).or(setup.map(|setup| setup.device.gpu));
-        reserve = reserve.or(smi.complete(&mut figures, gpu.unwrap_or(0)));
-        if listed.is_empty() && figures.this_process.is_none() && smi.processes.is_some() {
-            match smi.processes_within(&figures) {
-                Some(processes) => listed = processes.to_vec(),
-                None => notes.push("nvidia-smi lists more than was in use on this card, so its processes are left out".into()),
+            return true;
+        };
+        agree(
+            allocated.saturating_sub(figures.private_pools.unwrap_or_default()),
+            counters.allocated,
+        )
+    }
+
+    fn take_smi(&mut self, smi: &Smi) {
+        let traced = self.history.as_ref().map(|job| job.trace.setup.device.gpu);
+        let gpu = self.message.as_ref().and_then(|message| message.gpu).or(traced).unwrap_or(0);
+        self.driver_reserve = self.driver_reserve.or(smi.complete(&mut self.figures, gpu));
+        if self.listed.is_empty() && smi.processes.is_some() {
+            match smi.processes_within(&self.figures) {
+                Some(processes) => self.listed = processes.to_vec(),
+                None => self.note(
+                    "nvidia-smi's processes hold more than this card had in use, and are left out",
+                ),
+            }
+            // Its list does not say which of them is the job.
+            let is_own =
+                |p: &ProcessUse| self.figures.this_process.is_some_and(|own| agree(own, p.used));
+            match self.listed.iter().position(is_own) {
+                Some(own) => drop(self.listed.remove(own)),
+                None if self.figures.this_process.is_some() => self.listed.clear(),
+                None => {}
             }
         }
+    }
 
-        let mut account = Account::of(&figures, at_failure, counters);
-        account.driver_reserve = reserve;
-        account.share_out(&figures, &listed);
-        let room = figures.this_process.or(figures.capacity);
-        if room.is_some_and(|room| account.reserved() > room && !agree(account.reserved(), room)) {
-            notes.push("PyTorch counts more than is on the card, so the parts add up to too much: memory has spilled to the host, or was unmapped by another library".into());
-        }
-        if let Some(pid) = account.own_pid {
-            notes.push(format!("process {pid} is taken to be the job itself, by its size"));
-        }
-        if figures.allocated.is_none() && account.tensors.is_some() {
+    fn add_up(&mut self, has_layout: bool, counters: Option<Counters>) {
+        let figures = &mut self.figures;
+        let mut account =
+            Account::of(figures, self.moment.as_ref().filter(|_| has_layout), counters);
+        account.driver_reserve = self.driver_reserve;
+        account.share_out(figures, &self.listed);
+        let reserved = account.reserved();
+        if figures.allocated.is_none() && has_layout {
             let private = account.private_pools.unwrap_or_default();
             figures.allocated = Some(account.in_use() + private);
-            figures.reserved = Some(account.reserved());
-            figures.unallocated = Some(account.reserved() - account.in_use() - private);
+            figures.reserved = Some(reserved);
+            figures.unallocated = Some(reserved - account.in_use() - private);
             figures.private_pools = Some(private).filter(|size| *size > Bytes::ZERO);
         }
-        let traceback = message.as_ref().and_then(|message| message.in_convolution);
-        let workspace =
-            match history.as_ref().zip(failure).map(|(job, f)| Sign::of_history(job, &f)) {
-                None | Some(Sign::Unknown) => Sign::of_traceback(traceback, figures.requested),
-                Some(sign) => sign,
-            };
-        Ok(Case { failed, message, figures, account, context, workspace, moment, history, notes })
+        let room = figures.this_process.or(figures.capacity);
+        if room.is_some_and(|room| reserved > room && !agree(reserved, room)) {
+            self.note(
+                "PyTorch counts more than is on the card, so the parts add up to too much: memory \
+                 has spilled to the host, or was unmapped by another library",
+            );
+        }
+        if let Some(pid) = account.own_pid {
+            self.note(format!("process {pid} is taken to be the job itself, by its size"));
+        }
+        self.account = account;
+    }
+
+    /// The failed request, where a history has it.
+    pub fn failure(&self) -> Option<Failure> {
+        self.moment.as_ref()?.failure
     }
 
     pub fn wording(&self) -> Wording {

@@ -127,7 +127,8 @@ fn holders(case: &Case) -> Vec<Holder> {
             PrivatePools,
             pools,
             format!(
-                "{} lies free in the private pools of CUDA graphs or MemPools, where nothing else can use it",
+                "{} lies free in the private pools of CUDA graphs or MemPools, where nothing \
+                 else can use it",
                 show(pools)
             ),
         ),
@@ -140,7 +141,8 @@ fn holders(case: &Case) -> Vec<Holder> {
             NonTorchMemory,
             outside.saturating_sub(case.context),
             format!(
-                "this process holds {} outside PyTorch, where a context takes up to {}; NCCL's communicators are the usual suspect, then other GPU libraries",
+                "this process holds {} outside PyTorch, where a context takes up to {}; NCCL's \
+                 communicators are the usual suspect, then other GPU libraries",
                 show(outside),
                 show(case.context)
             ),

@@ -56,6 +56,9 @@ pub(super) fn derive(case: &Case) -> Vec<Step> {
             ),
         );
     }
+    if let (None, Some(segment)) = (moment.failure, case.figures.requested) {
+        step("growth", growth(case, segment));
+    }
     step("flush", flush(moment));
     for pin in pins(&moment.layout, Some(&moment.policy)).iter().take(MOST_PINS) {
         let smallest = pin.blocks.iter().min_by_key(|block| block.span.size).expect("it has one");
@@ -98,14 +101,16 @@ fn lookup(moment: &Moment, home: Home, size: Bytes) -> String {
             )
         }
         (Some(fit), _) => format!(
-            "a hole of {} is large enough, but became free only in the flush, after which the cache is not searched again",
+            "a hole of {} is large enough, but became free only in the flush, after which the \
+             cache is not searched again",
             fit.approximate()
         ),
         (None, Some(largest)) if own.len() == 1 => {
             format!("the only hole there, of {}, is too small", largest.approximate())
         }
         (None, Some(largest)) => format!(
-            "{} holes there hold {}, but the largest has {}, and holes join neither across a live block nor across segments",
+            "{} holes there hold {}, but the largest has {}, and holes join neither across a \
+             live block nor across segments",
             own.len(),
             total.approximate(),
             largest.approximate()

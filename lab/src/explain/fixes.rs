@@ -79,7 +79,8 @@ pub(super) fn fixes(case: &Case, verdict: &Verdict, trials: &[Trial]) -> Vec<Fix
     );
     if let Some(missing) = missing.filter(|size| !is_hopeless && *size <= case.account.in_use()) {
         let action = format!(
-            "hold at least {} less: a smaller batch, activation checkpointing, lower precision or sharding",
+            "hold at least {} less: a smaller batch, activation checkpointing, lower precision \
+             or sharding",
             missing.approximate()
         );
         add(Cost::Throughput, action);
@@ -92,44 +93,67 @@ fn remedies(case: &Case, cause: Cause) -> Vec<(Cost, String)> {
     let change = |action: &str| (Cost::Change, action.to_owned());
     match cause {
         Cause::Fragmentation => vec![change(
-            "keep tensor shapes steady (pad or bucket batches), and allocate long-lived tensors first",
+            "keep tensor shapes steady (pad or bucket batches), and allocate long-lived tensors \
+             first",
         )],
         Cause::OtherProcess => vec![
             (Cost::Setting, "move to a free card with CUDA_VISIBLE_DEVICES".into()),
             match case.account.others.first().and_then(|process| process.pid) {
-                Some(pid) => change(&format!("have process {pid} stopped, or made to give memory back")),
-                None => change("find the other processes with nvidia-smi on the host, and have them stopped"),
+                Some(pid) => {
+                    change(&format!("have process {pid} stopped, or made to give memory back"))
+                }
+                None => change(
+                    "find the other processes with nvidia-smi on the host, and have them stopped",
+                ),
             },
         ],
         Cause::NonTorchMemory => vec![change(
-            "destroy unused NCCL process groups and make fewer; cap any other GPU library in the process",
+            "destroy unused NCCL process groups and make fewer; cap any other GPU library in the \
+             process",
         )],
         Cause::PrivatePools => vec![change(
-            "delete graphs that are no longer replayed, or capture them into one pool (torch.cuda.graph(g, pool=...))",
+            "delete graphs that are no longer replayed, or capture them into one pool \
+             (torch.cuda.graph(g, pool=...))",
         )],
         Cause::Workspace => vec![(
             Cost::Setting,
-            "set torch.backends.cudnn.benchmark = False, or cap workspaces in MiB with CUDNN_CONV_WSCAP_DBG".into(),
+            "set torch.backends.cudnn.benchmark = False, or cap workspaces in MiB with \
+             CUDNN_CONV_WSCAP_DBG"
+                .into(),
         )],
         Cause::DriverReserve => {
             let free = case.figures.free.unwrap_or_default().approximate();
-            vec![change(&format!("size the request by torch.cuda.mem_get_info() ({free} free), not by the card's total"))]
+            vec![change(&format!(
+                "size the request by torch.cuda.mem_get_info() ({free} free), not by the card's \
+             total"
+            ))]
         }
         Cause::Limit => {
             let needed = case.figures.requested.map(|request| request + case.account.reserved());
             let target = needed.map(|size| format!(" to over {}", Bytes::approximate(size)));
-            let action = format!("raise the limit{} (set_per_process_memory_fraction)", target.unwrap_or_default());
+            let action = format!(
+                "raise the limit{} (set_per_process_memory_fraction)",
+                target.unwrap_or_default()
+            );
             vec![(Cost::Setting, action)]
         }
         Cause::TooLargeRequest if case.wording() == Wording::Exabyte => {
-            vec![change("find the size that overflowed or was never initialized in the failing call")]
+            vec![change(
+                "find the size that overflowed or was never initialized in the failing call",
+            )]
         }
         Cause::TooLargeRequest => vec![
-            change("check the shapes in the failing call for an unintended broadcast or input size"),
-            (Cost::Throughput, "compute that tensor in chunks, or spread it over several cards".into()),
+            change(
+                "check the shapes in the failing call for an unintended broadcast or input size",
+            ),
+            (
+                Cost::Throughput,
+                "compute that tensor in chunks, or spread it over several cards".into(),
+            ),
         ],
         Cause::CardFull => vec![change(
-            "drop tensors that are no longer needed (kept losses and outputs), and run inference under torch.no_grad()",
+            "drop tensors that are no longer needed (kept losses and outputs), and run inference \
+             under torch.no_grad()",
         )],
         Cause::Undetermined => Vec::new(),
     }
@@ -148,14 +172,16 @@ pub(super) fn next_command(case: &Case, verdict: &Verdict) -> Option<&'static st
         Some("allocheck explain LOG FILE...  # with the log that holds the error message")
     } else if (is_open(Cause::OtherProcess) || is_open(Cause::NonTorchMemory)) && holders_unknown {
         Some(
-            "nvidia-smi --query-compute-apps=pid,process_name,used_memory --format=csv  # while the job runs",
+            "nvidia-smi --query-compute-apps=pid,process_name,used_memory --format=csv  # while \
+             the job runs",
         )
     } else if case.history.is_none()
         && !is_open(Cause::TooLargeRequest)
         && verdict.cause != Cause::TooLargeRequest
     {
         Some(
-            "torch.cuda.memory._record_memory_history()  # at the start; then _dump_snapshot(PATH) at the failure",
+            "torch.cuda.memory._record_memory_history()  # at the start; then \
+             _dump_snapshot(PATH) at the failure",
         )
     } else if is_open(Cause::Workspace) || verdict.cause == Cause::Workspace {
         Some("CUDNN_CONV_WSCAP_DBG=128 python ...  # a failure that then goes away was a workspace")
@@ -163,7 +189,8 @@ pub(super) fn next_command(case: &Case, verdict: &Verdict) -> Option<&'static st
         && verdict.causes().any(|c| c == Cause::DriverReserve)
     {
         Some(
-            "nvidia-smi --query-gpu=memory.total,memory.reserved,memory.used,memory.free --format=csv",
+            "nvidia-smi --query-gpu=memory.total,memory.reserved,memory.used,memory.free \
+             --format=csv",
         )
     } else {
         None

@@ -92,7 +92,7 @@ impl Explanation {
         let mut case = Case::of(evidence, limit)?;
         let verdict = cause::verdict(&case);
         let next_command = fixes::next_command(&case, &verdict);
-        let has_failure = case.moment.as_ref().is_some_and(|moment| moment.failure.is_some());
+        let has_failure = case.failure().is_some();
         // A history that lacks the failure cannot show what would cure it.
         let history = case.history.take().filter(|_| has_failure == case.failed);
         let comparison = history

@@ -86,7 +86,8 @@ impl Moment {
             let replay = replay_until(&history.trace, done)?;
             if replay.matched < replay.recorded {
                 moment.notes.push(format!(
-                    "the layout at the failure is approximate: its replay reproduces {} of {} addresses",
+                    "the layout at the failure is approximate: its replay reproduces {} of {} \
+                     addresses",
                     replay.matched, replay.recorded
                 ));
             }
