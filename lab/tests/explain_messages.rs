@@ -97,6 +97,7 @@ fn of_several_messages_the_last_whole_one_is_explained() {
         &earlier[..130]
     );
     assert_reads_as_full(&log);
+    assert_reads_as_full(&format!("pid, used_memory\nloading, please wait\n{log}"));
     assert_reads_as_full(&(log + &"the worker is out of memory\n".repeat(5000)));
 }
 

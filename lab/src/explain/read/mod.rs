@@ -71,13 +71,18 @@ impl Evidence {
             return self.keep(Record::Trace(formats::read_input(text, gpu)?));
         }
         let Excerpts { passages, counts } = Excerpts::of(&mut text, &PHRASES)?;
-        let (mut found, mut messages) = (false, Vec::new());
+        let (mut found, mut messages, mut fault) = (false, Vec::new(), None);
         for passage in passages {
             let squeezed = squeeze(&passage);
             let counters = Counters::last_in(&squeezed);
             messages.extend(Message::all_in(&squeezed));
-            found |= self.smi.read(&passage)? || counters.is_some();
+            let tables = self.smi.read(&passage).map_err(|error| fault = Some(error));
+            found |= tables == Ok(true) || counters.is_some();
             self.counters = counters.or(self.counters);
+        }
+        // In a log, lines that only look like a table must not hide the message.
+        if let Some(error) = fault.filter(|_| messages.is_empty()) {
+            return Err(error);
         }
         if !messages.is_empty() {
             self.message_count += counts[0].max(messages.len() as u64);

@@ -40,7 +40,8 @@ impl Smi {
             let rows = lines[at + 1..].iter().take_while(|line| is_row_under(header, line));
             let csv = rows.fold(format!("{header}\n"), |csv, row| csv + row + "\n");
             if let Some(table) = table::find(header, &[TOTAL]) {
-                (self.cards, found) = (cards(&table, &csv)?, true);
+                self.cards = cards(&table, &csv)?;
+                found |= !self.cards.is_empty();
             } else if let Some(table) = table::find(header, &[PID, PROCESS_MEMORY]) {
                 (self.processes, found) = (Some(processes(&table, &csv)?), true);
             }
