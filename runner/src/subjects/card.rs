@@ -1,11 +1,13 @@
 //! Puts a subject on a real card.
 
+use std::collections::BTreeSet;
 use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
 use allocheck_cuda::{Card, Corruption, CudaDevice, OnCard};
 use allocheck_harness::{CannotRun, Check, InProcess, Violation};
-use allocheck_model::{Bytes, Device, GIB, Setup};
+use allocheck_model::trace::{Expect, Expectation};
+use allocheck_model::{Bytes, Device, GIB, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::job::Local;
@@ -50,28 +52,37 @@ pub struct CardShare {
     pub share: Bytes,
 }
 
-/// Makes sure that it is the driver that the card's code finds, whatever is loaded later.
-pub(crate) fn load_driver() -> Result<(), CannotRun> {
+/// Makes sure that it is the driver that the card's code finds, whatever is loaded later. If the
+/// stand-in plays the driver, `cuda_names` are those that a subject will want of it.
+pub(crate) fn load_driver(cuda_names: &BTreeSet<String>) -> Result<(), CannotRun> {
     #[cfg(target_os = "linux")]
     if std::env::var_os(STAND_IN_VARIABLE).is_some() {
         use allocheck_foreign::stand_in;
         stand_in::keep(Box::new(crate::bench::SharedDevice::new(&crate::bench::setup(None))));
-        stand_in::install(&Default::default()).map_err(|error| CannotRun(error.0))?;
+        stand_in::install(cuda_names).map_err(|error| CannotRun(error.0))?;
     }
     allocheck_cuda::load_driver().map_err(|error| CannotRun(error.to_string()))
 }
 
 impl CardShare {
     pub(crate) fn find(gpu: u32, share: Option<Bytes>) -> Result<CardShare, CannotRun> {
-        load_driver()?;
+        load_driver(&BTreeSet::new())?;
         let mut card = CudaDevice::open(gpu).map_err(|error| CannotRun(error.to_string()))?;
         let free = card.memory_info().free;
         let share = share.unwrap_or(Bytes(free.0 / USUAL_SHARE.0).min(USUAL_SHARE.1)).min(free);
         Ok(CardShare { gpu, name: card.name(), share: share.down(Bytes::mib(2)) })
     }
 
-    /// Holds a setup to the share. The total that its policy sees stays as it was.
-    pub fn confine(&self, setup: &mut Setup) {
+    /// Holds a trace to the share, and drops what it expects of another driver's addresses. The total that
+    /// its policy sees stays as it was.
+    pub fn confine(&self, trace: &mut Trace) {
+        let is_of_addresses = |e: &Expectation| {
+            matches!(e.what, Expect::Address(_) | Expect::Driver(_) | Expect::Layout(_))
+        };
+        if trace.expectations.iter().any(is_of_addresses) || !trace.setup.start.is_empty() {
+            trace.forget_answers();
+        }
+        let setup = &mut trace.setup;
         let beyond = setup.device.capacity.saturating_sub(self.share);
         setup.device.capacity -= beyond;
         setup.device.context += beyond;
