@@ -148,16 +148,11 @@ impl WhatIf {
         let Some(recorded) = self.recorded_trace(contender) else {
             return self.replay_on(contender, self.setup_for(contender), until);
         };
-        let run = |trace| match contender {
+        let run = |trace: &Trace| match contender {
             Contender::Policy(_) => sound(replay_alone(trace)?),
             Contender::Subject(subject, _) => sound(subject.replay(trace)?),
         };
-        let Some(until) = until else { return run(recorded) };
-        let mut start = Trace::new(recorded.setup.clone(), recorded.ops[..until].to_vec());
-        start
-            .expectations
-            .extend(recorded.expectations.iter().take_while(|e| e.after <= until).cloned());
-        run(&start)
+        until.map_or_else(|| run(recorded), |until| run(&first_ops(recorded, until)))
     }
 
     /// The same on any card, with invented addresses.
@@ -185,13 +180,29 @@ impl WhatIf {
         Ok(self.ops_for(&run).compact.iter().all(|op| run.apply(op).is_ok()))
     }
 
+    /// Whether libraries or other processes of the trace go without memory under this contender that
+    /// they get under the trace's own policy. A plain run would count that as fitting.
+    pub(crate) fn starves_others(&self, contender: &Contender) -> Result<bool, CannotRun> {
+        let claims = self.ops.named.iter().rposition(|op| matches!(op, Op::Claim(..)));
+        let Some(last) = claims else { return Ok(false) };
+        let run = |setup| replay_alone(&Trace::new(setup, self.ops.named[..=last].to_vec()));
+        Ok(run(self.setup_for(contender))?.skipped_count > run(self.setup.clone())?.skipped_count)
+    }
+
     fn ops_for(&self, run: &Unchecked) -> &Ops {
         self.late.as_ref().filter(|_| !run.features().record_stream).unwrap_or(&self.ops)
     }
 }
 
+/// The first `count` ops of a trace, with their recorded answers.
+pub(crate) fn first_ops(trace: &Trace, count: usize) -> Trace {
+    let mut start = Trace::new(trace.setup.clone(), trace.ops[..count].to_vec());
+    start.expectations.extend(trace.expectations.iter().take_while(|e| e.after <= count).cloned());
+    start
+}
+
 /// The figures of an allocator that broke a check mean nothing.
-fn sound(replay: Replay) -> Result<Replay, CannotRun> {
+pub(crate) fn sound(replay: Replay) -> Result<Replay, CannotRun> {
     match &replay.run.violation {
         None => Ok(replay),
         Some(violation) => Err(CannotRun(format!(
