@@ -41,9 +41,8 @@ def raises(text, action):
 
 
 def run(policy):
-    import torch
-
     import allocheck
+    import torch
 
     if policy != "native":
         allocheck.install(policy)
