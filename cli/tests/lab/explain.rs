@@ -151,8 +151,7 @@ fn the_page_has_the_cause_the_segments_and_the_history() {
         ["error.txt", "snapshot.pickle.xz"].map(|f| oom(&format!("fragmentation/{f}")));
     shell.json(0, &["explain", &log, &snapshot, "--html", "page.html"]);
     let page = std::fs::read_to_string(shell.path("page.html")).unwrap();
-    for part in ["Cause: fragmentation", "Segments at the failure", "timeline", "in &lt;module&gt;"]
-    {
+    for part in ["Cause: fragmentation", "at its last failure", "timeline", "in &lt;module&gt;"] {
         assert!(page.contains(part), "{part}");
     }
 }

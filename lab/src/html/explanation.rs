@@ -9,6 +9,8 @@ use crate::explain::Explanation;
 pub fn explanation(one: &Explanation) -> String {
     let (verdict, total) = (&one.verdict, one.account.total());
     let history = one.comparison.as_ref().filter(|history| !history.rows.is_empty());
+    // The history shows its own failure.
+    let moment = one.moment.as_ref().filter(|m| m.failure.is_none() || history.is_none());
     let body = html! {
         section {
             h2 { @if one.failed { "Cause: " (verdict.cause) } @else { "No failure" } }
@@ -32,7 +34,7 @@ pub fn explanation(one: &Explanation) -> String {
                 ol { @for fix in &one.fixes { li { (fix) } } }
             }
             ul.notes { @for note in one.other_trials().iter().chain(&one.notes) { li { (note) } } }
-            @if let Some(moment) = &one.moment {
+            @if let Some(moment) = moment {
                 h3 { @if moment.failure.is_some() { "Segments at the failure" } @else { "Segments" } }
                 (legend(&["live", "pinning", "pending", "free"]))
                 (segment_map(&moment.layout, Some(&moment.policy), &moment.stacks, &|at| moment.stack_at(at)))
