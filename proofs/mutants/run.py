@@ -14,10 +14,10 @@ import resource
 import signal
 import subprocess
 import sys
-import tomllib
 from collections import Counter
 from pathlib import Path
 
+import tomllib
 from switched import SWITCH, number_at, switched
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -66,7 +66,7 @@ def build(mutants, packages, results):
     command = ["cargo", "test", "--no-run", "--tests", "--message-format=json", *(f"-p{p}" for p in packages)]
     while True:
         copy_tree([m for m in mutants if m["function"] and results.get(m["name"]) != "unviable"])
-        built = subprocess.run(command, cwd=TREE, env=ENV, stdout=subprocess.PIPE, text=True)
+        built = subprocess.run(command, cwd=TREE, env=ENV, stdout=subprocess.PIPE, text=True, check=False)
         messages = [json.loads(line) for line in built.stdout.splitlines()]
         if built.returncode == 0:
             return [(m["executable"], Path(m["manifest_path"]).parent) for m in messages if m.get("executable")]
@@ -93,7 +93,7 @@ def run_test(program, folder, name, mutant, seconds):
 
     before = sum(os.times()[2:4])
     env = ENV | {"MUTANT": str(mutant)}
-    done = subprocess.run([program, "--exact", name], cwd=folder, env=env, preexec_fn=limit, capture_output=True)
+    done = subprocess.run([program, "--exact", name], cwd=folder, env=env, preexec_fn=limit, capture_output=True, check=False)
     return done.returncode, sum(os.times()[2:4]) - before, done.stderr.decode(errors="replace")
 
 
@@ -101,7 +101,7 @@ def measure_tests(programs, longest, wanted):
     """Each test with its cost and the functions that it reaches, cheapest first."""
     tests = []
     for program, folder in programs:
-        for name in re.findall(r"^(.*): test$", output(program, "--list"), re.M):
+        for name in re.findall(r"^(.*): test$", output(program, "--list"), re.MULTILINE):
             if not re.search(wanted, name):
                 continue
             status, cost, errors = run_test(program, folder, name, 0, longest)

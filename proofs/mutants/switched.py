@@ -31,7 +31,7 @@ def offsets(source, span):
 def body_of(source, function):
     """The offsets just inside a function's braces. This relies on rustfmt's layout."""
     start, end = offsets(source, function["span"])
-    signature = re.compile(r"^ *(pub\S* )?(const )?fn .*?\{$", re.M | re.S).search(source, source.rfind("\n", 0, start) + 1)
+    signature = re.compile(r"^ *(pub\S* )?(const )?fn .*?\{$", re.MULTILINE | re.DOTALL).search(source, source.rfind("\n", 0, start) + 1)
     return signature.end(), end - 1
 
 
@@ -64,5 +64,5 @@ def switched(path, source, mutants):
 
 def number_at(source, line):
     """The mutant whose copy holds a line of the new source, or 0."""
-    marks = re.findall(r"^// mutant (\d+)$", "\n".join(source.split("\n")[:line]), re.M)
+    marks = re.findall(r"^// mutant (\d+)$", "\n".join(source.split("\n")[:line]), re.MULTILINE)
     return int(marks[-1]) if marks else 0
