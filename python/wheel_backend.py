@@ -23,7 +23,9 @@ def build_wheel(
     if sys.platform == "linux":
         build = "cargo build --release --locked --message-format=json -p allocheck-pluggable"
         log = subprocess.run(build.split(), check=True, stdout=subprocess.PIPE).stdout
-        files = [name for line in log.splitlines() for name in json.loads(line).get("filenames", [])]
+        files = [
+            name for line in log.splitlines() for name in json.loads(line).get("filenames", [])
+        ]
         library = next(name for name in files if name.endswith("liballocheck_pluggable.so"))
         shutil.copy(library, Path(__file__).parent / "allocheck")
     return str(maturin.build_wheel(wheel_directory, config_settings, metadata_directory))
