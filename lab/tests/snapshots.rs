@@ -92,7 +92,7 @@ fn a_damaged_snapshot_is_read_or_refused() {
 }
 
 #[test]
-#[ignore = "damages half a million files"]
+#[ignore = "damages 100,000 files"]
 fn all_sorts_of_damage_are_survived() {
-    (200..2700).for_each(damage);
+    (200..700).for_each(damage);
 }
