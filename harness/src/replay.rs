@@ -94,6 +94,8 @@ pub struct Replay {
     pub skipped: Vec<usize>,
     /// How many did not apply.
     pub skipped_count: u64,
+    /// How often a library or another process found no room on the card.
+    pub refused_claims: u64,
     /// Whether the subject could not take the starting layout, and was asked for its blocks instead.
     pub start_was_rebuilt: bool,
     /// What happened along the way.
@@ -211,10 +213,16 @@ fn script(session: &mut Session, due: &[Expectation]) {
 }
 
 impl Replay {
+    /// How often anything went without memory: a request, a library or another process.
+    pub fn failures(&self) -> u64 {
+        self.ooms + self.refused_claims
+    }
+
     #[inline]
     fn note(&mut self, session: &Session, index: usize, op: &Op, applied: bool) {
         if !applied {
             self.skipped_count += 1;
+            self.refused_claims += u64::from(matches!(op, Op::Claim(..)));
             self.skipped.extend((self.skipped.len() < MOST_LISTED).then_some(index));
         } else if let (Op::Alloc { .. }, Some((_, Err(error)))) = (op, session.last_answer()) {
             self.note_oom(index + 1, error);

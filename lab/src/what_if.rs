@@ -171,22 +171,14 @@ impl WhatIf {
         Ok(run.replay(until.map_or(&ops.compact, |until| &ops.named[..until])))
     }
 
-    /// Whether no request fails. It stops at the first that does.
+    /// Whether all get their memory, libraries and other processes too. A failed request ends the run.
     pub fn fits(&self, contender: &Contender, setup: Setup) -> Result<bool, CannotRun> {
         if let Contender::Subject(..) = contender {
-            return Ok(self.replay_on(contender, setup, None)?.ooms == 0);
+            return Ok(self.replay_on(contender, setup, None)?.failures() == 0);
         }
         let mut run = unchecked(&setup);
-        Ok(self.ops_for(&run).compact.iter().all(|op| run.apply(op).is_ok()))
-    }
-
-    /// Whether libraries or other processes of the trace go without memory under this contender that
-    /// they get under the trace's own policy. A plain run would count that as fitting.
-    pub(crate) fn starves_others(&self, contender: &Contender) -> Result<bool, CannotRun> {
-        let claims = self.ops.named.iter().rposition(|op| matches!(op, Op::Claim(..)));
-        let Some(last) = claims else { return Ok(false) };
-        let run = |setup| replay_alone(&Trace::new(setup, self.ops.named[..=last].to_vec()));
-        Ok(run(self.setup_for(contender))?.skipped_count > run(self.setup.clone())?.skipped_count)
+        Ok(self.ops_for(&run).compact.iter().all(|op| run.apply(op).is_ok())
+            && run.refused_claims() == 0)
     }
 
     fn ops_for(&self, run: &Unchecked) -> &Ops {

@@ -148,3 +148,13 @@ fn a_request_that_no_card_holds_has_no_smallest_card() {
         assert_eq!((&row["min_capacity"], &row["ooms"]), (&Value::Null, &json!(3)), "{row}");
     }
 }
+
+#[test]
+fn a_cache_that_starves_a_library_does_not_fit() {
+    let shell = Shell::new();
+    shell.write("t", "a = alloc 100MiB\nfree a\nlibrary 50MiB");
+    let arguments = ["compare", "t", "--policy", "pytorch", "--capacity", "120MiB"];
+    let report = shell.json(0, &arguments);
+    let row = &rows(&report)[0];
+    assert_eq!((&row["min_capacity"], &row["ooms"]), (&json!(150 << 20), &json!(1)));
+}

@@ -21,6 +21,7 @@ pub struct Unchecked {
     live: Vec<Option<(Allocation, Request)>>,
     requested: Bytes,
     allocated: Bytes,
+    refused_claims: u64,
 }
 
 impl Unchecked {
@@ -35,6 +36,7 @@ impl Unchecked {
             live: Vec::new(),
             requested: Bytes::ZERO,
             allocated: Bytes::ZERO,
+            refused_claims: 0,
         }
     }
 
@@ -69,7 +71,9 @@ impl Unchecked {
                 allocator.empty_cache(device, only);
             }
             Op::Refuse(refusal) => device.refuse(refusal),
-            Op::Claim(holder, size) => drop(device.ledger_mut().set(holder, size)),
+            Op::Claim(holder, size) => {
+                self.refused_claims += u64::from(device.ledger_mut().set(holder, size).is_err());
+            }
             Op::Configure(ref conf) if features.configure => {
                 if let Some(Ok(policy)) = self.policy.as_ref().map(|old| old.reconfigured(conf)) {
                     allocator.configure(device, conf, policy.settings());
@@ -121,6 +125,11 @@ impl Unchecked {
         &self.features
     }
 
+    /// How often a library or another process has found no room on the card.
+    pub fn refused_claims(&self) -> u64 {
+        self.refused_claims
+    }
+
     /// The sizes now.
     #[inline]
     pub fn usage(&self) -> Usage {
@@ -143,6 +152,7 @@ impl Unchecked {
             replay.course.note_calls(&self.device.seen().calls);
             replay.note_usage(moment, self.usage());
         }
+        replay.refused_claims = self.refused_claims;
         replay.course.retries = self.allocator.counters().get(Counter::Retries);
         replay.note_stats(self.allocator.memory_stats());
         replay.layout = self.layout();

@@ -45,7 +45,7 @@ impl Comparison {
                 or_dash(
                     row.gap(self.what_if.lower_bound()).map(|gap| format!("{:.1}%", gap * 100.0)),
                 ),
-                row.replay.ooms.to_string(),
+                row.replay.failures().to_string(),
                 or_dash(row.replay.course.retries.map(|count| count.to_string())),
                 row.driver_calls.to_string(),
                 format!("{:.1}", row.driver_time.as_secs_f64() * 1e3),
@@ -75,7 +75,7 @@ impl Comparison {
                 ("every_capacity_tried", json!(row.smallest_card.exhaustive)),
                 ("lower_bound", json!(self.what_if.lower_bound())),
                 ("gap", json!(row.gap(self.what_if.lower_bound()))),
-                ("ooms", json!(row.replay.ooms)),
+                ("ooms", json!(row.replay.failures())),
                 ("retries", json!(row.replay.course.retries)),
                 ("driver_calls", json!(row.driver_calls)),
                 ("driver_seconds", json!(row.driver_time.as_secs_f64())),

@@ -61,10 +61,10 @@ pub(super) fn run(what_if: &WhatIf, failed: bool) -> Result<Vec<Trial>, CannotRu
             }
             false => run.ooms == 0 && peak + Bytes(peak.0 / WORTHWHILE) < base.peak.reserved,
         };
-        let helps = helps && !what_if.starves_others(&Contender::Policy(policy.clone()))?;
-        Ok(Trial { conf: policy.conf(), policy, ooms: run.ooms, peak_reserved: peak, helps })
+        let helps = helps && run.refused_claims <= base.refused_claims;
+        Trial { conf: policy.conf(), policy, ooms: run.ooms, peak_reserved: peak, helps }
     });
-    let mut trials = trials.collect::<Result<Vec<_>, CannotRun>>()?;
+    let mut trials: Vec<Trial> = trials.collect();
     // Under a tight limit every peak is near it, so fewer settings count for more than a lower one.
     trials[1..].sort_by_key(|t| (!t.helps, t.ooms, t.policy.named().count(), t.peak_reserved));
     Ok(trials)
