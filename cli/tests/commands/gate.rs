@@ -23,7 +23,7 @@ fn a_subject_passes_against_its_equal() {
 #[test]
 fn a_new_side_that_breaks_a_check_fails() {
     let report = gate(&Shell::new(), 1, &["planted:none", "planted:no-merge-below"]);
-    assert!(report["reasons"][0].as_str().unwrap().contains("`merging` fails"), "{report}");
+    assert_eq!(report["reasons"][0], "the accounting check `leak` fails in 3 ops");
 }
 
 #[test]

@@ -195,8 +195,10 @@ impl Device for SimDevice {
         if let Some(stream) = self.work.unordered(&self.streams, None, span) {
             self.seen.misuse.get_or_insert(Misuse::EarlyUnmap(span, stream));
         }
-        if self.pages.any_mapped(span) {
-            self.ledger.refund(self.pages.unmap(span));
+        // A mapping is logged once it is usable, so undoing one that never was is not logged either.
+        let was_logged = self.pages.any_usable(span);
+        self.ledger.refund(self.pages.unmap(span));
+        if was_logged {
             self.log(Action::SegmentUnmap, span);
         }
         Ok(())

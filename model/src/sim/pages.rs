@@ -47,6 +47,10 @@ impl PageTable {
         self.over(span).next().is_some()
     }
 
+    pub fn any_usable(&self, span: Span) -> bool {
+        self.over(span).any(|mapping| mapping.usable)
+    }
+
     pub fn all_mapped(&self, span: Span) -> bool {
         self.covered(span, |_| true)
     }

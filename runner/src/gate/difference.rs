@@ -17,14 +17,27 @@ const CANDIDATES: usize = 3;
 
 fn describe(answer: &Answer) -> String {
     let block = match &answer.block {
-        Some(Ok((address, _))) => format!("{address}; "),
+        Some(Ok((address, Some(size)))) => format!("{size} at {address}; "),
+        Some(Ok((address, None))) => format!("{address}; "),
         Some(Err(_)) => "out of memory; ".to_owned(),
         None => String::new(),
     };
     format!("{block}driver calls: {}", DriverCall::list(&answer.calls))
 }
 
-/// The first op that the sides answer with another address, another outcome or other driver calls.
+/// Sizes count only if both sides tell them.
+fn agree(old: &Answer, new: &Answer) -> bool {
+    let same_block = match (&old.block, &new.block) {
+        (Some(Ok(old)), Some(Ok(new))) => {
+            old.0 == new.0 && old.1.zip(new.1).is_none_or(|(old, new)| old == new)
+        }
+        (Some(Err(_)), Some(Err(_))) | (None, None) => true,
+        _ => false,
+    };
+    same_block && old.calls == new.calls
+}
+
+/// The first op that the sides answer with another block, another outcome or other driver calls.
 fn difference(sides: &[Side; 2], trace: &Trace) -> Result<Option<Violation>, CannotRun> {
     let [old, new] =
         sides.each_ref().map(|side| side.loaded.subject.transcribe(&side.own_version_of(trace)));
@@ -32,22 +45,17 @@ fn difference(sides: &[Side; 2], trace: &Trace) -> Result<Option<Violation>, Can
     // What a side does once it has broken a check is a fault, not a policy.
     let sound = [&old, &new]
         .map(|side| side.violation.as_ref().map_or(usize::MAX, |violation| violation.step));
-    let address = |answer: &Answer| {
-        answer.block.as_ref().map(|block| block.as_ref().ok().map(|block| block.0))
-    };
     let mut pairs = old
         .answers
         .iter()
         .zip(&new.answers)
         .enumerate()
         .take(sound[0].min(sound[1]).saturating_add(1));
-    Ok(pairs.find(|(_, (a, b))| address(a) != address(b) || a.calls != b.calls).map(
-        |(step, (old, new))| Violation {
-            step,
-            answers: Some([describe(old), describe(new)]),
-            ..*Check::Placement.broken("the two answer differently")
-        },
-    ))
+    Ok(pairs.find(|(_, (a, b))| !agree(a, b)).map(|(step, (old, new))| Violation {
+        step,
+        answers: Some([describe(old), describe(new)]),
+        ..*Check::Placement.broken("the two answer differently")
+    }))
 }
 
 /// Tries `cases` cases of requests, frees, uses and flushes, on the settings that both sides have. They
