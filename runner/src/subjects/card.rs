@@ -16,6 +16,7 @@ use crate::job::Local;
 const USUAL_SHARE: (u64, Bytes) = (4, Bytes(8 * GIB));
 
 /// Makes `--device cuda` use the stand-in driver, so that the code for real cards runs with none.
+#[cfg(target_os = "linux")]
 const STAND_IN_VARIABLE: &str = "ALLOCHECK_STAND_IN_CARD";
 
 /// What is underneath a subject.
@@ -54,6 +55,7 @@ pub struct CardShare {
 
 /// Makes sure that it is the driver that the card's code finds, whatever is loaded later. If the
 /// stand-in plays the driver, `cuda_names` are those that a subject will want of it.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub(crate) fn load_driver(cuda_names: &BTreeSet<String>) -> Result<(), CannotRun> {
     #[cfg(target_os = "linux")]
     if std::env::var_os(STAND_IN_VARIABLE).is_some() {

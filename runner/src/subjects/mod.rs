@@ -8,4 +8,6 @@ mod sub_allocator;
 #[cfg(target_os = "linux")]
 pub(crate) use loading::Known;
 pub use loading::{Loaded, Options, Purpose};
-pub use names::{Peer, SubjectName, catalogue};
+#[cfg(target_os = "linux")]
+pub(crate) use names::Peer;
+pub use names::{SubjectName, catalogue};
