@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use allocheck_lab::compare::{self, COLUMNS, Comparison, best_settings, useful_policies};
 use allocheck_lab::what_if::Contender;
 use allocheck_lab::{html, workloads};
-use allocheck_model::{Bytes, Policy};
+use allocheck_model::Policy;
 use allocheck_runner::{Loaded, Purpose, SubjectName};
 use serde_json::{Map, Value, json};
 
+use super::card_options::CardOptions;
 use super::files;
-use crate::options::{self, Typed};
+use crate::options::Typed;
 use crate::output::{Outcome, command, counted, field, good, progress_bar, say};
 
 fn help() -> String {
@@ -37,15 +38,8 @@ pub struct Args {
     /// A subject to run; may be repeated
     #[arg(long = "subject", value_name = "SUBJECT")]
     subjects: Vec<Typed<SubjectName>>,
-    /// What the allocator can obtain [default: the trace's]
-    #[arg(long, value_name = "SIZE", value_parser = options::capacity)]
-    capacity: Option<Bytes>,
-    /// What the process may reserve [default: the trace's]
-    #[arg(long, value_name = "SIZE")]
-    limit: Option<Bytes>,
-    /// The device, where a file has several [default: the busiest]
-    #[arg(long, value_name = "N")]
-    gpu: Option<u32>,
+    #[command(flatten)]
+    card_options: CardOptions,
     /// Also write one page with charts and segment maps, which works offline
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -68,8 +62,13 @@ impl Args {
         let subjects = subjects.collect::<Result<Vec<_>, _>>()?;
         let mut all = Vec::new();
         for path in &self.traces {
-            let job = files::read_job(path, self.gpu)?;
-            all.push(Comparison::new(path.display().to_string(), job, self.capacity, self.limit));
+            let job = files::read_job(path, self.card_options.gpu)?;
+            all.push(Comparison::new(
+                path.display().to_string(),
+                job,
+                self.card_options.capacity,
+                self.card_options.limit,
+            ));
         }
         let contenders: Vec<_> = all.iter().map(|one| self.contenders(one, &subjects)).collect();
         let bar = progress_bar(contenders.iter().map(Vec::len).sum::<usize>() as u64);

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use allocheck_lab::formats::{Format, compressed_as};
-use allocheck_model::{Bytes, Policy};
+use allocheck_model::Policy;
 use anyhow::Context;
 use serde_json::json;
 
+use super::card_options::CardOptions;
 use super::files;
-use crate::options;
 use crate::output::{Outcome, counted, field, say};
 
 /// Write a trace as our text, as minimalloc CSV, or as a snapshot for PyTorch's viewer
@@ -28,15 +28,8 @@ pub struct Args {
     /// What if it had run under this policy?
     #[arg(long)]
     policy: Option<Policy>,
-    /// What if the allocator could obtain this much?
-    #[arg(long, value_name = "SIZE", value_parser = options::capacity)]
-    capacity: Option<Bytes>,
-    /// What if the process could reserve this much?
-    #[arg(long, value_name = "SIZE")]
-    limit: Option<Bytes>,
-    /// The device, where the file has several [default: the busiest]
-    #[arg(long, value_name = "N")]
-    gpu: Option<u32>,
+    #[command(flatten)]
+    card_options: CardOptions,
 }
 
 impl Args {
@@ -48,8 +41,8 @@ impl Args {
         })?;
         anyhow::ensure!(self.output != *"-", "name a file to write");
         files::check_output(&self.output, std::slice::from_ref(&self.input))?;
-        let mut job = files::read_job(&self.input, self.gpu)?;
-        job.trace.change_setup(self.policy, self.capacity, self.limit);
+        let mut job = files::read_job(&self.input, self.card_options.gpu)?;
+        job.trace.change_setup(self.policy, self.card_options.capacity, self.card_options.limit);
         files::write(&self.output, &compressed_as(&self.output, format.write(&job)?)?)?;
 
         let ops = job.trace.ops.len();

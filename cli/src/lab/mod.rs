@@ -1,5 +1,6 @@
 //! The commands that work on traces.
 
+mod card_options;
 mod compare;
 mod convert;
 mod explain;

@@ -10,8 +10,9 @@ use allocheck_model::{Bytes, Policy, Trace};
 use allocheck_runner::{Options, Purpose, SubjectName};
 use serde_json::json;
 
+use super::card_options::CardOptions;
 use super::files;
-use crate::options::{self, Deny, Place, Typed};
+use crate::options::{Deny, Place, Typed};
 use crate::output::{Outcome, bad, count, counted, field, good, notable, say};
 
 /// Who names no subject asks about the trace, and on a long one the model would double the wait.
@@ -32,15 +33,8 @@ pub struct Args {
     /// What if it had run under this policy?
     #[arg(long)]
     policy: Option<Typed<Policy>>,
-    /// What if the allocator could obtain this much?
-    #[arg(long, value_name = "SIZE", value_parser = options::capacity)]
-    capacity: Option<Bytes>,
-    /// What if the process could reserve this much?
-    #[arg(long, value_name = "SIZE")]
-    limit: Option<Bytes>,
-    /// The device, where the file has several [default: the busiest]
-    #[arg(long, value_name = "N")]
-    gpu: Option<u32>,
+    #[command(flatten)]
+    card_options: CardOptions,
     /// Fail on these findings too
     #[arg(long, value_name = "CLASS")]
     deny: Option<Deny>,
@@ -65,10 +59,11 @@ impl Args {
         self.record
             .iter()
             .try_for_each(|path| files::check_output(path, std::slice::from_ref(&self.trace)))?;
-        let Job { mut trace, mut notes, .. } = files::read_job(&self.trace, self.gpu)?;
+        let Job { mut trace, mut notes, .. } = files::read_job(&self.trace, self.card_options.gpu)?;
         let policy = self.policy.as_ref().map(|policy| policy.value.clone());
         let died = ends_in_oom(&trace);
-        let what_if = trace.change_setup(policy, self.capacity, self.limit);
+        let what_if =
+            trace.change_setup(policy, self.card_options.capacity, self.card_options.limit);
         if died && what_if {
             notes.push(ENDS_IN_OOM.to_owned());
         }
