@@ -32,6 +32,9 @@ pub struct Trial {
 /// do not fail where the job did, since nothing can then be told from another's success.
 pub(super) fn run(what_if: &WhatIf, failed: bool) -> Result<Vec<Trial>, CannotRun> {
     let own = what_if.setup().policy.clone().unwrap_or_default();
+    if own.family().is_peer() {
+        return Ok(Vec::new());
+    }
     let mut policies = vec![own.clone()];
     let swept = useful_policies(what_if.setup()).into_iter().map(|(_, policy)| policy);
     for policy in swept.chain(own.with(Key::ExpandableSegments, "True")) {
@@ -45,7 +48,7 @@ pub(super) fn run(what_if: &WhatIf, failed: bool) -> Result<Vec<Trial>, CannotRu
     };
     let runs = policies.par_iter().map(replay).collect::<Result<Vec<_>, _>>()?;
     let base = &runs[0];
-    if failed && base.ooms == 0 || own.family().is_peer() {
+    if failed && base.ooms == 0 {
         return Ok(Vec::new());
     }
     let trials = policies.into_iter().zip(&runs).map(|(policy, run)| {
