@@ -5,7 +5,9 @@
 //! agreement. [`Locked`] is the same allocator under PyTorch's own contract.
 
 pub mod fast;
+mod lock;
 mod locked;
 
 pub use fast::{Basic, Fast, Full, Handle};
+pub use lock::lock_patiently;
 pub use locked::{ByAddress, InvalidPointer, Locked};

@@ -9,7 +9,7 @@ use allocheck_model::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::{Fast, Full, Handle};
+use crate::{Fast, Full, Handle, lock_patiently};
 
 /// An address that is not the start of a live block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -97,7 +97,7 @@ impl Locked {
     /// Waits for the lock.
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, ByAddress> {
-        self.0.lock().expect("no earlier op panicked with the lock held")
+        lock_patiently(&self.0).expect("no earlier op panicked with the lock held")
     }
 }
 

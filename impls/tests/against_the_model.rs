@@ -70,7 +70,7 @@ proptest! {
             }
             allocator
         }
-        let peak = run(Fast::<Basic>::new(&Setup::default()), &sizes).stats().peak;
+        let peak = run(Fast::<Basic>::new(&Setup::default()), &sizes).stats().peak();
         let full = run(Fast::<Full>::new(&Setup::default()), &sizes).memory_stats().unwrap();
         let gauges = [full.allocation, full.allocated_bytes, full.active_bytes, full.requested_bytes];
         prop_assert_eq!([peak.allocations, peak.allocated, peak.active, peak.requested], gauges.map(|g| g.all.peak as u64));

@@ -53,8 +53,8 @@ fn the_arena_of_blocks_grows_only_with_the_blocks_that_exist() {
     for _ in 0..10 {
         let allocate = |_| allocator.allocate(&mut device, Bytes(1), StreamId(0)).unwrap();
         let blocks: Vec<_> = (0..100).map(allocate).collect();
-        // The low half of a handle is the block's place in the arena.
-        assert!(blocks.iter().all(|block| (block.handle as u32) < 200));
+        // The low half of a handle is the block's place in the arena, in quarters of a block.
+        assert!(blocks.iter().all(|block| (block.handle as u32) / 4 < 200));
         blocks.into_iter().for_each(|block| allocator.release(&mut device, block.into()));
     }
 }

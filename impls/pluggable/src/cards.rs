@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use allocheck_cuda::CudaDevice;
-use allocheck_impls::ByAddress;
+use allocheck_impls::{ByAddress, lock_patiently};
 use allocheck_model::policy::Family;
 use allocheck_model::{Address, Bytes, Device, Policy, Setup, StreamId};
 
@@ -60,7 +60,7 @@ fn start(gpu: u32) -> Result<Mutex<Card>, String> {
 
 /// A card whose allocator has panicked is not used again, since its books may be wrong.
 fn lock(card: &'static Result<Mutex<Card>, String>) -> Result<MutexGuard<'static, Card>, String> {
-    card.as_ref()?.lock().map_err(|_| "the allocheck allocator panicked earlier".into())
+    lock_patiently(card.as_ref()?).map_err(|_| "the allocheck allocator panicked earlier".into())
 }
 
 /// The card with this index, which is started at its first use.

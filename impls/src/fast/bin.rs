@@ -12,7 +12,7 @@ use allocheck_model::{Home, Kind, MIB, PoolId};
 
 use super::arithmetic::{self, CLASSES};
 use super::blocks::{BlockId, Blocks, EDGE};
-use super::treap::{self, Link, Position};
+use super::treap::{self, Link};
 
 /// An index into the bins. Even ones are small, and the next is the large one of the same pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,19 +57,9 @@ pub(super) struct Bin {
     words: [Cell<u64>; CLASSES / 64],
 }
 
-/// A free block, and where it is.
-#[derive(Clone, Copy)]
-pub(super) struct Found<'a> {
-    pub block: BlockId,
-    position: Position<'a>,
-    class: usize,
-    bin: &'a Bin,
-    blocks: &'a Blocks,
-}
-
 #[inline]
 fn class_of(size: u64) -> usize {
-    arithmetic::class(size) as usize % CLASSES
+    arithmetic::class(size) as usize
 }
 
 impl Bin {
@@ -92,7 +82,7 @@ impl Bin {
     /// The lowest class from `class` up that has a block.
     #[inline(always)]
     fn occupied_from(&self, class: usize) -> Option<usize> {
-        let word = class / 64 % 64;
+        let word = class / 64;
         let here = self.words[word].get() & !0 << (class % 64);
         let higher = self.summary.get() & !1 << word;
         if here | higher == 0 {
@@ -107,16 +97,16 @@ impl Bin {
 
     /// The first block, from `class` up, that is not `too_early`.
     #[inline(always)]
-    fn first<'a>(
-        &'a self,
-        blocks: &'a Blocks,
+    fn first(
+        &self,
+        blocks: &Blocks,
         mut class: usize,
         too_early: impl Fn(BlockId) -> bool,
-    ) -> Option<Found<'a>> {
+    ) -> Option<BlockId> {
         loop {
             class = self.occupied_from(class)?;
-            if let Some(position) = treap::first(&self.least[class], blocks, &too_early) {
-                return Some(Found { block: position.block, position, class, bin: self, blocks });
+            if let Some(block) = treap::first(&self.least[class], blocks, &too_early) {
+                return Some(block);
             }
             class += 1;
         }
@@ -124,13 +114,27 @@ impl Bin {
 
     /// The first block of at least `size` bytes.
     #[inline(always)]
-    pub fn best<'a>(&'a self, blocks: &'a Blocks, size: u64) -> Option<Found<'a>> {
+    pub fn best(&self, blocks: &Blocks, size: u64) -> Option<BlockId> {
         self.first(blocks, class_of(size), |block| blocks[block].size < size)
     }
 
+    /// Takes out the first block of at least `size` bytes if that is the least of its class, as it
+    /// nearly always is.
+    #[inline(always)]
+    pub fn take_quickly(&self, blocks: &Blocks, size: u64) -> Option<BlockId> {
+        let class = self.occupied_from(class_of(size))?;
+        let block = self.least[class].get();
+        (blocks[block].size >= size).then(|| self.remove_from(class, blocks, block)).map(|()| block)
+    }
+
+    /// The block that comes after one.
+    pub fn after(&self, blocks: &Blocks, block: BlockId) -> Option<BlockId> {
+        self.first(blocks, class_of(blocks[block].size), |other| !blocks.precedes(block, other))
+    }
+
     /// Every block of at least `size` bytes, in order.
-    pub fn in_order<'a>(&'a self, blocks: &'a Blocks, size: u64) -> impl Iterator<Item = BlockId> {
-        std::iter::successors(self.best(blocks, size), Found::next).map(|found| found.block)
+    pub fn in_order(&self, blocks: &Blocks, size: u64) -> impl Iterator<Item = BlockId> {
+        std::iter::successors(self.best(blocks, size), |block| self.after(blocks, *block))
     }
 
     /// The size of the largest block.
@@ -143,38 +147,26 @@ impl Bin {
     #[inline(always)]
     pub fn insert(&self, blocks: &Blocks, block: BlockId) {
         let class = class_of(blocks[block].size);
-        let word = &self.words[class / 64];
-        if word.replace(word.get() | 1 << (class % 64)) == 0 {
-            self.summary.update(|summary| summary | 1 << (class / 64));
+        let least = &self.least[class];
+        if least.get() != EDGE {
+            return treap::insert(least, blocks, block);
         }
-        treap::insert(&self.least[class], blocks, block);
+        treap::plant(least, blocks, block);
+        self.words[class / 64].update(|bits| bits | 1 << (class % 64));
+        self.summary.update(|bits| bits | 1 << (class / 64));
     }
 
     #[inline(always)]
     pub fn remove(&self, blocks: &Blocks, block: BlockId) {
-        let class = class_of(blocks[block].size);
-        let position = treap::find(&self.least[class], blocks, block);
-        Found { block, position, class, bin: self, blocks }.take();
-    }
-}
-
-impl<'a> Found<'a> {
-    /// The block that comes after this one.
-    pub fn next(&self) -> Option<Found<'a>> {
-        self.bin.first(self.blocks, self.class, |other| !self.blocks.precedes(self.block, other))
+        self.remove_from(class_of(blocks[block].size), blocks, block);
     }
 
-    /// Takes the block out of its bin.
     #[inline(always)]
-    pub fn take(self) -> BlockId {
-        let Found { block, position, class, bin, blocks } = self;
-        position.remove(blocks);
+    fn remove_from(&self, class: usize, blocks: &Blocks, block: BlockId) {
         // Whether the class is now empty cannot be predicted, so nothing branches on it.
-        let (word, emptied) = (&bin.words[class / 64 % 64], bin.least[class].get() == EDGE);
-        word.update(|bits| bits & !(u64::from(emptied) << (class % 64)));
-        if word.get() == 0 {
-            bin.summary.update(|bits| bits & !(1 << (class / 64 % 64)));
-        }
-        block
+        let emptied = treap::remove(&self.least[class], blocks, block);
+        let word = &self.words[class / 64 % 64];
+        word.update(|bits| bits ^ u64::from(emptied) << (class % 64));
+        self.summary.update(|bits| bits ^ u64::from(word.get() == 0) << (class / 64 % 64));
     }
 }

@@ -13,7 +13,16 @@ use std::ops::Index;
 
 use allocheck_model::{Address, Bytes, Span};
 
+/// Where a block is in the arena, in the 8-byte steps that a processor can index by.
 pub(super) type BlockId = u32;
+
+/// How far apart ids are.
+const ID_STEP: BlockId = (size_of::<Node>() / 8) as BlockId;
+
+#[inline(always)]
+fn index_of(id: BlockId) -> usize {
+    (id / ID_STEP) as usize
+}
 
 /// Block 0 stands beyond both ends of every segment, and for an empty tree. Writes to it are harmless.
 pub(super) const EDGE: BlockId = 0;
@@ -41,12 +50,12 @@ pub(super) struct Neighbour(u32);
 impl Neighbour {
     #[inline]
     fn new(id: BlockId, state: State) -> Neighbour {
-        Neighbour(id << 1 | u32::from(state == State::Free))
+        Neighbour(id | u32::from(state == State::Free))
     }
 
     #[inline]
     pub fn id(self) -> BlockId {
-        self.0 >> 1
+        self.0 & !1
     }
 
     #[inline]
@@ -97,6 +106,11 @@ impl Node {
         u64::from(self.children[1].get()) << 32 | u64::from(self.children[0].get())
     }
 
+    #[inline]
+    fn note_request(&mut self, requested: u64) {
+        self.children = [requested as u32, (requested >> 32) as u32].map(Cell::new);
+    }
+
     pub fn span(&self) -> Span {
         Span::new(Address(self.address()), Bytes(self.size))
     }
@@ -122,9 +136,9 @@ impl Index<BlockId> for Blocks {
 
     #[inline(always)]
     fn index(&self, id: BlockId) -> &Node {
-        debug_assert!((id as usize) < self.nodes.len());
+        debug_assert!(self.has(id));
         // SAFETY: as the module's documentation says.
-        unsafe { self.nodes.get_unchecked(id as usize) }
+        unsafe { &*self.nodes.as_ptr().byte_add(id as usize * 8) }
     }
 }
 
@@ -137,14 +151,21 @@ impl Blocks {
     /// The way in for an id that came from a caller.
     #[inline(always)]
     pub fn checked(&self, id: BlockId) -> &Node {
-        &self.nodes[id as usize]
+        assert!(self.has(id), "the handle names no live block");
+        &self[id]
+    }
+
+    #[inline(always)]
+    fn has(&self, id: BlockId) -> bool {
+        // The rotation makes an id that is between two blocks a huge index.
+        (id.rotate_right(ID_STEP.ilog2()) as usize) < self.nodes.len()
     }
 
     #[inline(always)]
     fn node_mut(&mut self, id: BlockId) -> &mut Node {
-        debug_assert!((id as usize) < self.nodes.len());
+        debug_assert!(self.has(id));
         // SAFETY: as the module's documentation says.
-        unsafe { self.nodes.get_unchecked_mut(id as usize) }
+        unsafe { &mut *self.nodes.as_mut_ptr().byte_add(id as usize * 8) }
     }
 
     /// Changes a block's state, and tells its neighbours.
@@ -159,8 +180,20 @@ impl Blocks {
 
     #[inline(always)]
     pub fn make_live(&mut self, id: BlockId, requested: u64) {
-        self.node_mut(id).children = [requested as u32, (requested >> 32) as u32].map(Cell::new);
+        self.node_mut(id).note_request(requested);
         self.set_state(id, State::Live);
+    }
+
+    /// Makes the low `size` bytes of a free block live, and returns the rest as a new free block.
+    #[inline(always)]
+    pub fn split_live(&mut self, id: BlockId, size: u64, requested: u64) -> BlockId {
+        let below = self[id].below.id();
+        let rest = self.cut(id, size, [State::Live, State::Free]);
+        let node = self.node_mut(id);
+        node.tag(State::Live);
+        node.note_request(requested);
+        self.node_mut(below).above = Neighbour::new(id, State::Live);
+        rest
     }
 
     /// The unmapped bytes directly above a block.
@@ -178,10 +211,13 @@ impl Blocks {
     #[inline(always)]
     pub fn precedes(&self, a: BlockId, b: BlockId) -> bool {
         let key = |id: BlockId, tie: u64| u128::from(self[id].size) << 64 | u128::from(tie);
-        match (self.ages.get(a as usize), self.ages.get(b as usize)) {
-            (Some(&age_a), Some(&age_b)) if age_a != age_b => key(a, age_a) < key(b, age_b),
-            _ => key(a, self[a].tagged_address) < key(b, self[b].tagged_address),
+        if !self.ages.is_empty() {
+            let (age_a, age_b) = (self.ages[index_of(a)], self.ages[index_of(b)]);
+            if age_a != age_b {
+                return key(a, age_a) < key(b, age_b);
+            }
         }
+        key(a, self[a].tagged_address) < key(b, self[b].tagged_address)
     }
 
     /// A block and those above it in its segment.
@@ -202,10 +238,11 @@ impl Blocks {
     /// Adds a fixed number of ids, so that no single op touches much new memory.
     #[cold]
     fn make_room(&mut self) {
-        let (first, end) = (self.nodes.len() as BlockId, self.nodes.len() as BlockId + 32);
-        assert!(end < 1 << 31, "an allocator holds fewer than 2^31 blocks");
+        let first = self.nodes.len() as BlockId * ID_STEP;
+        let end = first.checked_add(32 * ID_STEP).expect("there are fewer than 2^30 blocks");
         let linked = |next| Node { children: [next, EDGE].map(Cell::new), ..Node::default() };
-        self.nodes.extend((first + 1..end).chain([EDGE]).map(linked));
+        self.nodes
+            .extend((first + ID_STEP..end).step_by(ID_STEP as usize).chain([EDGE]).map(linked));
         if !self.ages.is_empty() {
             self.ages.resize(self.nodes.len(), 0);
         }
@@ -224,7 +261,7 @@ impl Blocks {
         let tagged_address = address | state as u64 | if expandable { EXPANDABLE_BIT } else { 0 };
         let id = self.add(Node { tagged_address, size, ..Node::default() });
         self.segments_made += 1;
-        if let Some(age) = self.ages.get_mut(id as usize) {
+        if let Some(age) = self.ages.get_mut(index_of(id)) {
             *age = self.segments_made;
         }
         id
@@ -241,15 +278,20 @@ impl Blocks {
     /// Cuts a vacant block down to `size`, and returns the rest as a new block in the same `state`.
     #[inline(always)]
     pub fn split(&mut self, id: BlockId, size: u64, state: State) -> BlockId {
+        self.cut(id, size, [state; 2])
+    }
+
+    #[inline(always)]
+    fn cut(&mut self, id: BlockId, size: u64, [low_state, state]: [State; 2]) -> BlockId {
         let Node { tagged_address, size: whole, above, .. } = self[id];
-        let (tagged_address, below) = (tagged_address + size, Neighbour::new(id, state));
+        let (tagged_address, below) = (tagged_address + size, Neighbour::new(id, low_state));
         let rest =
             self.add(Node { tagged_address, size: whole - size, below, above, ..Node::default() });
         self.node_mut(above.id()).below = Neighbour::new(rest, state);
         let low = self.node_mut(id);
         (low.size, low.above) = (size, Neighbour::new(rest, state));
-        if let Some(&age) = self.ages.get(id as usize) {
-            self.ages[rest as usize] = age;
+        if !self.ages.is_empty() {
+            self.ages[index_of(rest)] = self.ages[index_of(id)];
         }
         rest
     }

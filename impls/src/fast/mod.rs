@@ -23,7 +23,7 @@ use allocheck_model::{
     Address, AllocError, Allocation, Bytes, Device, Kind, MemoryStats, Request, Setup, StreamId,
 };
 
-pub use stats::{Basic, Full, Stats, Totals};
+pub use stats::{Basic, Figure, Full, Stats, Totals};
 
 use bin::{Bin, BinId};
 use blocks::{BlockId, Blocks, EDGE, State};
@@ -135,11 +135,10 @@ impl<S: Stats> Fast<S> {
         {
             let size = arithmetic::to_quantum(requested);
             let bin = pair.for_size(size);
-            if let Some(found) = self.bins.get(bin.index()).and_then(|b| b.best(&self.blocks, size))
+            if let Some(home) = self.bins.get(bin.index())
+                && let Some(block) = home.take_quickly(&self.blocks, size)
             {
-                let block = found.take();
-                let least_spare = self.bins[bin.index()].least_spare;
-                return Ok(self.hand_out(Handle { block, bin }, size, least_spare, requested));
+                return Ok(self.hand_out(Handle { block, bin }, size, home.least_spare, requested));
             }
         }
         self.allocate_by_all_rules(device, requested, stream)
@@ -175,20 +174,18 @@ impl<S: Stats> Fast<S> {
         let (bin, blocks, tuning) = (&self.bins[id.index()], &self.blocks, &self.tuning);
         self.clock += u64::from(tuning.collect_above.is_some() && bin.is_collected());
         let mut found = bin.best(blocks, size)?;
-        if !takes_expandable {
-            while blocks[found.block].is_expandable() {
-                found = found.next()?;
-            }
+        while !takes_expandable && blocks[found].is_expandable() {
+            found = bin.after(blocks, found)?;
         }
         // Only a block with room to grow can have a successor of smaller reach.
-        while blocks.room_above(found.block) > 0
-            && let Some(next) = found.next()
-            && blocks.reach(next.block) < blocks.reach(found.block)
+        while blocks.room_above(found) > 0
+            && let Some(next) = bin.after(blocks, found)
+            && blocks.reach(next) < blocks.reach(found)
         {
             found = next;
         }
         let too_big = arithmetic::too_big_from(size, tuning.max_split, tuning.non_split_rounding);
-        (blocks[found.block].size < too_big).then(|| found.take())
+        (blocks[found].size < too_big).then(|| bin.remove(blocks, found)).map(|()| found)
     }
 
     /// Makes a block that is in no bin live, less a spare end of at least `least_spare` bytes.
@@ -203,22 +200,24 @@ impl<S: Stats> Fast<S> {
         let Handle { block, bin } = handle;
         let node = &self.blocks[block];
         let (address, whole_size) = (node.address(), node.size);
-        let was_split = S::FULL && !node.is_whole() & !node.is_expandable();
+        let (is_ordinary, was_whole) = (!node.is_expandable(), node.is_whole());
         let splits = whole_size - size >= least_spare;
         let size = if splits { size } else { whole_size };
-        if splits {
-            let spare = self.blocks.split(block, size, State::Free);
-            self.bins[bin.index()].insert(&self.blocks, spare);
-        }
-        self.blocks.make_live(block, requested);
         self.stats.allocated(bin.kind(), size, requested);
         if S::FULL {
-            let leaves_split = splits && !self.blocks[block].is_expandable();
-            let count = i64::from(leaves_split) - i64::from(was_split);
-            let bytes = (whole_size - size) * u64::from(leaves_split);
-            let bytes = bytes as i64 - (whole_size * u64::from(was_split)) as i64;
-            self.stats.inactive_splits_changed(bin.kind(), count, bytes);
+            if is_ordinary && !was_whole {
+                self.stats.inactive_splits_changed(bin.kind(), -i64::from(!splits), -(size as i64));
+            } else if is_ordinary {
+                let spare = (whole_size - size) as i64;
+                self.stats.inactive_splits_changed(bin.kind(), splits.into(), spare);
+            }
             self.count_oversize(size, 1);
+        }
+        if splits {
+            let spare = self.blocks.split_live(block, size, requested);
+            self.bins[bin.index()].insert(&self.blocks, spare);
+        } else {
+            self.blocks.make_live(block, requested);
         }
         Allocation::new(Address(address), Bytes(size), handle.into())
     }

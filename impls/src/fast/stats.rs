@@ -28,158 +28,199 @@ pub trait Stats: Debug + Default {
     }
 }
 
-/// The running totals, over any [`Word`] so that proofs can run their updates.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Totals<W = u64> {
-    /// The number of live blocks.
-    pub allocations: W,
-    /// Bytes in live blocks.
-    pub allocated: W,
-    /// Bytes in live and pending blocks.
-    pub active: W,
-    /// Bytes that those were asked for.
-    pub requested: W,
+/// A figure that goes up and down by amounts of type `W`.
+pub trait Figure<W> {
+    /// It goes up.
+    fn rise(&mut self, amount: W);
+    /// It goes down.
+    fn fall(&mut self, amount: W);
 }
 
-impl<W: Word> Totals<W> {
+impl<W: Word> Figure<W> for W {
+    fn rise(&mut self, amount: W) {
+        *self = *self + amount;
+    }
+
+    fn fall(&mut self, amount: W) {
+        *self = *self - amount;
+    }
+}
+
+/// The running totals, over any [`Word`] so that proofs can run their updates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals<F = u64> {
+    /// The number of live blocks.
+    pub allocations: F,
+    /// Bytes in live blocks.
+    pub allocated: F,
+    /// Bytes in live and pending blocks.
+    pub active: F,
+    /// Bytes that those were asked for.
+    pub requested: F,
+}
+
+impl<F> Totals<F> {
     /// A block is handed out.
-    #[inline]
-    pub fn allocate(&mut self, size: W, requested: W) {
-        self.allocations = self.allocations + W::from(1);
-        self.allocated = self.allocated + size;
-        self.active = self.active + size;
-        self.requested = self.requested + requested;
+    #[inline(always)]
+    pub fn allocate<W: Word>(&mut self, size: W, requested: W)
+    where
+        F: Figure<W>,
+    {
+        self.allocations.rise(W::from(1));
+        self.allocated.rise(size);
+        self.active.rise(size);
+        self.requested.rise(requested);
     }
 
     /// It is freed.
-    #[inline]
-    pub fn free(&mut self, size: W) {
-        self.allocations = self.allocations - W::from(1);
-        self.allocated = self.allocated - size;
+    #[inline(always)]
+    pub fn free<W: Word>(&mut self, size: W)
+    where
+        F: Figure<W>,
+    {
+        self.allocations.fall(W::from(1));
+        self.allocated.fall(size);
     }
 
     /// No stream uses it any more.
+    #[inline(always)]
+    pub fn complete<W: Word>(&mut self, size: W, requested: W)
+    where
+        F: Figure<W>,
+    {
+        self.active.fall(size);
+        self.requested.fall(requested);
+    }
+
     #[inline]
-    pub fn complete(&mut self, size: W, requested: W) {
-        self.active = self.active - size;
-        self.requested = self.requested - requested;
+    fn map<T>(&self, each: impl Fn(&F) -> T) -> Totals<T> {
+        Totals {
+            allocations: each(&self.allocations),
+            allocated: each(&self.allocated),
+            active: each(&self.active),
+            requested: each(&self.requested),
+        }
     }
 }
 
-impl Totals {
+/// A figure as its distance below its peak, so that a rise is one subtraction and a rarely taken branch.
+#[derive(Clone, Copy, Debug, Default)]
+struct Peaked {
+    headroom: i64,
+    peak: i64,
+}
+
+impl Peaked {
+    #[inline(always)]
+    fn shift(&mut self, change: i64) {
+        self.headroom -= change;
+        if self.headroom < 0 {
+            std::hint::cold_path();
+            self.peak -= std::mem::take(&mut self.headroom);
+        }
+    }
+
     #[inline]
-    fn raise_to(&mut self, now: &Totals) {
-        raise(&mut self.allocations, now.allocations);
-        raise(&mut self.allocated, now.allocated);
-        raise(&mut self.active, now.active);
-        raise(&mut self.requested, now.requested);
+    fn current(&self) -> u64 {
+        (self.peak - self.headroom) as u64
+    }
+
+    fn gauge(&self, risen: u64) -> Gauge {
+        let (current, allocated) = (self.current() as i64, risen as i64);
+        Gauge { current, peak: self.peak, allocated, freed: allocated.wrapping_sub(current) }
     }
 }
 
-/// A new peak is rare, so a branch is cheaper than a maximum.
-#[inline(always)]
-fn raise<T: Ord>(peak: &mut T, now: T) {
-    if now > *peak {
-        std::hint::cold_path();
-        *peak = now;
+impl Figure<u64> for Peaked {
+    #[inline(always)]
+    fn rise(&mut self, amount: u64) {
+        self.shift(amount as i64);
+    }
+
+    #[inline(always)]
+    fn fall(&mut self, amount: u64) {
+        self.headroom += amount as i64;
     }
 }
 
 /// Counts, bytes and their peaks.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Basic {
+pub struct Basic(Totals<Peaked>);
+
+impl Basic {
     /// The values now.
-    pub current: Totals,
+    #[inline]
+    pub fn current(&self) -> Totals {
+        self.0.map(Peaked::current)
+    }
+
     /// The highest of each so far.
-    pub peak: Totals,
+    pub fn peak(&self) -> Totals {
+        self.0.map(|figure| figure.peak as u64)
+    }
 }
 
 impl Stats for Basic {
     const FULL: bool = false;
 
-    #[inline]
+    #[inline(always)]
     fn allocated(&mut self, _: Kind, size: u64, requested: u64) {
-        self.current.allocate(size, requested);
-        self.peak.raise_to(&self.current);
+        self.0.allocate(size, requested);
     }
 
-    #[inline]
+    #[inline(always)]
     fn freed(&mut self, _: Kind, size: u64) {
-        self.current.free(size);
+        self.0.free(size);
     }
 
-    #[inline]
+    #[inline(always)]
     fn completed(&mut self, _: Kind, size: u64, requested: u64) {
-        self.current.complete(size, requested);
+        self.0.complete(size, requested);
     }
 
     #[inline]
     fn counters(&self) -> Counters {
+        let Totals { allocations, allocated, active, requested } = self.current();
         Counters::default()
-            .with(Counter::Allocations, self.current.allocations)
-            .with(Counter::Allocated, self.current.allocated)
-            .with(Counter::Active, self.current.active)
-            .with(Counter::Requested, self.current.requested)
+            .with(Counter::Allocations, allocations)
+            .with(Counter::Allocated, allocated)
+            .with(Counter::Active, active)
+            .with(Counter::Requested, requested)
     }
 }
 
-/// One gauge, in as few words as give all twelve of its figures.
+/// The figures of the small pools, of the large ones, or of both.
 #[derive(Clone, Copy, Debug, Default)]
-struct Level {
-    current: [i64; 2],
-    risen: [i64; 2],
-    peak: [i64; 2],
-    joint_peak: i64,
+struct Figures {
+    totals: Basic,
+    active_blocks: Peaked,
+    inactive_splits: Peaked,
+    inactive_split_bytes: Peaked,
 }
 
-impl Level {
-    #[inline(always)]
-    fn rise(&mut self, kind: Kind, amount: u64) {
-        self.shift(kind, amount as i64, amount as i64);
-    }
-
-    #[inline(always)]
-    fn fall(&mut self, kind: Kind, amount: u64) {
-        self.current[kind as usize] -= amount as i64;
-    }
-
-    #[inline(always)]
-    fn shift(&mut self, kind: Kind, change: i64, rise: i64) {
-        let (own, other) = (kind as usize, 1 - kind as usize);
-        let now = self.current[own] + change;
-        self.current[own] = now;
-        self.risen[own] = self.risen[own].wrapping_add(rise);
-        raise(&mut self.peak[own], now);
-        raise(&mut self.joint_peak, now + self.current[other]);
-    }
-
-    fn total(&self) -> i64 {
-        self.current[0] + self.current[1]
-    }
-
-    fn gauges(&self) -> PoolGauge {
-        let gauge = |current: i64, peak, allocated: i64| Gauge {
-            current,
-            peak,
-            allocated,
-            freed: allocated.wrapping_sub(current),
-        };
-        let [small, large] = [0, 1].map(|k| gauge(self.current[k], self.peak[k], self.risen[k]));
-        let all = gauge(self.total(), self.joint_peak, self.risen[0].wrapping_add(self.risen[1]));
-        PoolGauge { all, small, large }
-    }
+/// The sums of the rises, which wrap. A block becomes allocated and active at once, so those share theirs.
+#[derive(Clone, Copy, Debug, Default)]
+struct Risen {
+    blocks: u64,
+    bytes: u64,
+    requested: u64,
+    inactive_splits: u64,
+    inactive_split_bytes: u64,
 }
 
 /// Everything that PyTorch counts.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Full {
-    allocation: Level,
-    allocated_bytes: Level,
-    active: Level,
-    active_bytes: Level,
-    requested_bytes: Level,
-    inactive_split: Level,
-    inactive_split_bytes: Level,
+    by_kind: [(Figures, Risen); 2],
+    joint: Figures,
+}
+
+impl Full {
+    #[inline(always)]
+    fn change(&mut self, kind: Kind, change: impl Fn(&mut Figures)) {
+        change(&mut self.by_kind[kind as usize].0);
+        change(&mut self.joint);
+    }
 }
 
 impl Stats for Full {
@@ -187,51 +228,60 @@ impl Stats for Full {
 
     #[inline(always)]
     fn allocated(&mut self, kind: Kind, size: u64, requested: u64) {
-        self.allocation.rise(kind, 1);
-        self.allocated_bytes.rise(kind, size);
-        self.active.rise(kind, 1);
-        self.active_bytes.rise(kind, size);
-        self.requested_bytes.rise(kind, requested);
+        let risen = &mut self.by_kind[kind as usize].1;
+        risen.blocks += 1;
+        risen.bytes = risen.bytes.wrapping_add(size);
+        risen.requested = risen.requested.wrapping_add(requested);
+        self.change(kind, |figures| {
+            figures.totals.allocated(kind, size, requested);
+            figures.active_blocks.rise(1);
+        });
     }
 
     #[inline(always)]
     fn freed(&mut self, kind: Kind, size: u64) {
-        self.allocation.fall(kind, 1);
-        self.allocated_bytes.fall(kind, size);
+        self.change(kind, |figures| figures.totals.freed(kind, size));
     }
 
     #[inline(always)]
     fn completed(&mut self, kind: Kind, size: u64, requested: u64) {
-        self.active.fall(kind, 1);
-        self.active_bytes.fall(kind, size);
-        self.requested_bytes.fall(kind, requested);
+        self.change(kind, |figures| {
+            figures.totals.completed(kind, size, requested);
+            figures.active_blocks.fall(1);
+        });
     }
 
     #[inline(always)]
     fn inactive_splits_changed(&mut self, kind: Kind, count: i64, bytes: i64) {
-        self.inactive_split.shift(kind, count, count.max(0));
-        self.inactive_split_bytes.shift(kind, bytes, bytes.max(0));
+        let risen = &mut self.by_kind[kind as usize].1;
+        risen.inactive_splits += count.max(0) as u64;
+        risen.inactive_split_bytes = risen.inactive_split_bytes.wrapping_add(bytes.max(0) as u64);
+        self.change(kind, |figures| {
+            figures.inactive_splits.shift(count);
+            figures.inactive_split_bytes.shift(bytes);
+        });
     }
 
     #[inline]
     fn counters(&self) -> Counters {
-        Counters::default()
-            .with(Counter::Allocations, self.allocation.total() as u64)
-            .with(Counter::Allocated, self.allocated_bytes.total() as u64)
-            .with(Counter::Active, self.active_bytes.total() as u64)
-            .with(Counter::Requested, self.requested_bytes.total() as u64)
-            .with(Counter::InactiveSplit, self.inactive_split_bytes.total() as u64)
+        let inactive = self.joint.inactive_split_bytes.current();
+        self.joint.totals.counters().with(Counter::InactiveSplit, inactive)
     }
 
     fn complete(&self, rare: &MemoryStats) -> Option<MemoryStats> {
+        let gauges = |figure: fn(&Figures) -> Peaked, sum: fn(&Risen) -> u64| {
+            let [small, large] = self.by_kind.map(|(own, risen)| figure(&own).gauge(sum(&risen)));
+            let risen = small.allocated.wrapping_add(large.allocated) as u64;
+            PoolGauge { all: figure(&self.joint).gauge(risen), small, large }
+        };
         Some(MemoryStats {
-            allocation: self.allocation.gauges(),
-            allocated_bytes: self.allocated_bytes.gauges(),
-            active: self.active.gauges(),
-            active_bytes: self.active_bytes.gauges(),
-            requested_bytes: self.requested_bytes.gauges(),
-            inactive_split: self.inactive_split.gauges(),
-            inactive_split_bytes: self.inactive_split_bytes.gauges(),
+            allocation: gauges(|f| f.totals.0.allocations, |r| r.blocks),
+            allocated_bytes: gauges(|f| f.totals.0.allocated, |r| r.bytes),
+            active: gauges(|f| f.active_blocks, |r| r.blocks),
+            active_bytes: gauges(|f| f.totals.0.active, |r| r.bytes),
+            requested_bytes: gauges(|f| f.totals.0.requested, |r| r.requested),
+            inactive_split: gauges(|f| f.inactive_splits, |r| r.inactive_splits),
+            inactive_split_bytes: gauges(|f| f.inactive_split_bytes, |r| r.inactive_split_bytes),
             ..rare.clone()
         })
     }

@@ -4,6 +4,10 @@
 //! stays. So the treap's left spine is linked upwards, from the least block to the root, and an op
 //! costs the logarithm of the block's rank rather than of the class's size.
 //!
+//! Most blocks share the lowest priority, and those lie on the spine with nothing under them. So a
+//! class of a few blocks is a sorted list, with no rotation for the processor to mispredict, and only a
+//! crowd is a tree.
+//!
 //! A block on the spine keeps the next one up as its first child. Its second is, as anywhere else, the
 //! subtree of the blocks that follow it. Links are cells, so that a search can hand back the very link
 //! that is to be changed.
@@ -18,20 +22,17 @@ const UP: usize = 0;
 const LOWER: usize = 0;
 const HIGHER: usize = 1;
 
-/// Priorities need only look random beside the keys, so they are not stored. The edge's is 0.
+/// The priority that all but one block in [`LIST_LENGTH`] share.
+const LOWEST: u32 = u32::MAX - u32::MAX / LIST_LENGTH;
+
+/// How long the runs of blocks of the lowest priority are, on average.
+const LIST_LENGTH: u32 = 32;
+
+/// Priorities need only look random beside the keys, so they are not stored. The edge's is the lowest.
 #[inline]
 fn priority(block: BlockId) -> u32 {
     let mixed = block.wrapping_mul(0x9e37_79b1);
-    (mixed ^ mixed >> 15).wrapping_mul(0x85eb_ca6b)
-}
-
-/// A block in a treap, and the way to it.
-#[derive(Clone, Copy)]
-pub(super) struct Position<'a> {
-    pub block: BlockId,
-    link: &'a Link,
-    /// For a block on the spine, the one before it there, or the edge.
-    spine_before: Option<BlockId>,
+    (mixed ^ mixed >> 15).wrapping_mul(0x85eb_ca6b).max(LOWEST)
 }
 
 /// Climbs the spine to the first block that is not `too_early`, or to the edge above the root.
@@ -50,24 +51,22 @@ fn climb<'a>(
 
 /// The first block that is not `too_early`.
 #[inline(always)]
-pub(super) fn first<'a>(
-    least: &'a Link,
-    blocks: &'a Blocks,
+pub(super) fn first(
+    least: &Link,
+    blocks: &Blocks,
     too_early: impl Fn(BlockId) -> bool,
-) -> Option<Position<'a>> {
+) -> Option<BlockId> {
     let (before, link) = climb(least, blocks, &too_early);
-    let mut best = Position { block: link.get(), link, spine_before: Some(before) };
+    let mut best = link.get();
     if before != EDGE {
-        let mut link = &blocks[before].children[HIGHER];
-        while link.get() != EDGE {
-            let early = too_early(link.get());
-            if !early {
-                best = Position { block: link.get(), link, spine_before: None };
-            }
-            link = &blocks[link.get()].children[usize::from(early)];
+        let mut next = blocks[before].children[HIGHER].get();
+        while next != EDGE {
+            let early = too_early(next);
+            best = if early { best } else { next };
+            next = blocks[next].children[usize::from(early)].get();
         }
     }
-    (best.block != EDGE).then_some(best)
+    (best != EDGE).then_some(best)
 }
 
 /// The greatest block of a treap that has one.
@@ -80,35 +79,28 @@ pub(super) fn last(least: &Link, blocks: &Blocks) -> BlockId {
     end(end(least.get(), UP), HIGHER)
 }
 
-/// Where a block that is in the treap is.
-#[inline(always)]
-pub(super) fn find<'a>(least: &'a Link, blocks: &'a Blocks, block: BlockId) -> Position<'a> {
-    let (before, link) =
-        climb(least, blocks, |other| other != block && blocks.precedes(other, block));
-    if link.get() == block {
-        return Position { block, link, spine_before: Some(before) };
-    }
-    let mut link = &blocks[before].children[HIGHER];
-    while link.get() != block {
-        debug_assert_ne!(link.get(), EDGE, "a free block is in its bin");
-        link = &blocks[link.get()].children[usize::from(blocks.precedes(link.get(), block))];
-    }
-    Position { block, link, spine_before: None }
-}
-
+/// Adds a block to a treap that is not empty.
 #[inline(always)]
 pub(super) fn insert(least: &Link, blocks: &Blocks, block: BlockId) {
-    if least.get() != EDGE {
-        return insert_among_others(least, blocks, block);
+    let (before, link) = climb(least, blocks, |other| blocks.precedes(other, block));
+    let is_list = priority(block).max(priority(before)) == LOWEST;
+    if !is_list || blocks[before].children[HIGHER].get() != EDGE {
+        return insert_by_priority(before, link, blocks, block);
     }
+    blocks[block].children[UP].set(link.replace(block));
+    blocks[block].children[HIGHER].set(EDGE);
+}
+
+/// Starts a treap that is empty.
+#[inline(always)]
+pub(super) fn plant(least: &Link, blocks: &Blocks, block: BlockId) {
     blocks[block].children.iter().for_each(|child| child.set(EDGE));
     least.set(block);
 }
 
-#[inline]
-fn insert_among_others(least: &Link, blocks: &Blocks, block: BlockId) {
+#[inline(never)]
+fn insert_by_priority(before: BlockId, spine_link: &Link, blocks: &Blocks, block: BlockId) {
     let ([first_child, second_child], rank) = (&blocks[block].children, priority(block));
-    let (before, spine_link) = climb(least, blocks, |other| blocks.precedes(other, block));
     let mut link = &blocks[before].children[HIGHER];
     if priority(before) > rank {
         while priority(link.get()) > rank {
@@ -153,25 +145,38 @@ fn unite<'a>(mut link: &'a Link, blocks: &'a Blocks, mut lower: BlockId, mut hig
     link.set(lower | higher);
 }
 
-impl Position<'_> {
-    #[inline(always)]
-    pub fn remove(self, blocks: &Blocks) {
-        let [mut first_child, mut following] =
-            blocks[self.block].children.each_ref().map(Cell::get);
-        if following != EDGE {
-            let Some(before) = self.spine_before else {
-                return unite(self.link, blocks, first_child, following);
-            };
-            // Of the blocks that followed it, those that outrank the one before join the spine.
-            while priority(following) > priority(before) {
-                let lower = blocks[following].children[LOWER].replace(first_child);
-                (first_child, following) = (following, lower);
-            }
-            if following != EDGE {
-                let link = &blocks[before].children[HIGHER];
-                unite(link, blocks, link.get(), following);
-            }
-        }
-        self.link.set(first_child);
+/// Takes a block out, and says whether that leaves the treap empty.
+#[inline(always)]
+pub(super) fn remove(least: &Link, blocks: &Blocks, block: BlockId) -> bool {
+    let [next, following] = blocks[block].children.each_ref().map(Cell::get);
+    if least.get() != block || following != EDGE {
+        remove_among_others(least, blocks, block);
+        return false;
     }
+    least.set(next);
+    next == EDGE
+}
+
+#[inline(never)]
+fn remove_among_others(least: &Link, blocks: &Blocks, block: BlockId) {
+    let [mut first_child, mut following] = blocks[block].children.each_ref().map(Cell::get);
+    let (before, spine_link) =
+        climb(least, blocks, |other| other != block && blocks.precedes(other, block));
+    let mut link = &blocks[before].children[HIGHER];
+    if spine_link.get() != block {
+        while link.get() != block {
+            debug_assert_ne!(link.get(), EDGE, "a free block is in its bin");
+            link = &blocks[link.get()].children[usize::from(blocks.precedes(link.get(), block))];
+        }
+        return unite(link, blocks, first_child, following);
+    }
+    // Of the blocks that followed it, those that the one before does not outrank join the spine.
+    while following != EDGE && priority(following) >= priority(before) {
+        let lower = blocks[following].children[LOWER].replace(first_child);
+        (first_child, following) = (following, lower);
+    }
+    if following != EDGE {
+        unite(link, blocks, link.get(), following);
+    }
+    spine_link.set(first_child);
 }
