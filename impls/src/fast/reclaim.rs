@@ -94,6 +94,9 @@ impl<S: Stats> Fast<S> {
             {
                 self.free_segment(device, bin, block);
             }
+            if !self.tuning.has_expandable_segments {
+                continue;
+            }
             for (bin, block) in self.pick(owner, kind, |block| self.blocks[block].is_expandable()) {
                 if !self.tuning.is_documented() {
                     self.unmap_whole_pages(device, bin, block);

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::Reference;
-use super::heap::Place;
+use super::heap::BlockId;
 use crate::{Address, BlockState, Bytes, Device, Home, Span};
 
 #[derive(Clone, Debug)]
@@ -37,7 +37,7 @@ impl Reference {
         device: &mut dyn Device,
         want: Bytes,
         home: Home,
-    ) -> Option<Place> {
+    ) -> Option<BlockId> {
         let page = self.page(home.kind);
         let arena = match &mut self.arena {
             Some(arena) => arena,
@@ -56,18 +56,18 @@ impl Reference {
     }
 
     /// D8: a segment's pages go back as soon as it is all free, unless a graph may still use them.
-    pub(super) fn return_pages_at_once(&mut self, device: &mut dyn Device, place: Place) {
-        let segment = self.heap.segment(place);
+    pub(super) fn return_pages_at_once(&mut self, device: &mut dyn Device, id: BlockId) {
+        let segment = self.heap.segment(id);
         let (span, home) = (segment.span, segment.home);
         let Some(arena) = self.arena.as_mut().filter(|arena| arena.span.contains(span)) else {
             return;
         };
-        if self.heap.is_whole(place)
+        if self.heap.is_whole(id)
             && !self.owners.is_in_use(home.owner)
             && device.wait_stream(home.stream).and_then(|()| device.unmap(span)).is_ok()
         {
             arena.mapped.remove(&span.address);
-            self.heap.remove(place);
+            self.heap.remove(id);
             self.count_reserved(home.kind, -(span.size.0 as i64), true);
         }
     }

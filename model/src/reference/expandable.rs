@@ -1,6 +1,6 @@
 //! PyTorch's expandable segments (R29-R33).
 
-use super::heap::Place;
+use super::heap::{Block, BlockId};
 use super::{Need, Reference};
 use crate::{BlockState, Bytes, Device, Kind, Span};
 
@@ -14,11 +14,11 @@ impl Reference {
     }
 
     /// R10, R30: the smallest block that fits, unless it could grow and the next one cannot as far.
-    pub(super) fn best_fit(&self, need: Need, takes_expandable: bool) -> Option<Place> {
-        let is_expandable = |place| self.heap.segment(place).page.is_some();
+    pub(super) fn best_fit(&self, need: Need, takes_expandable: bool) -> Option<BlockId> {
+        let is_expandable = |id| self.heap.segment(id).page.is_some();
         let mut fitting = self.heap.free_blocks(need.home, need.size);
         if !takes_expandable {
-            return fitting.find(|&place| !is_expandable(place));
+            return fitting.find(|&id| !is_expandable(id));
         }
         let mut best = fitting.next()?;
         while is_expandable(best)
@@ -30,41 +30,40 @@ impl Reference {
     }
 
     /// R30: a free block's size, with the unmapped addresses that follow it.
-    fn reach(&self, place: Place) -> Bytes {
-        let next = self.heap.above(place).next().map(|(_, block)| block);
-        let gap = next.filter(|block| block.state == BlockState::Unmapped);
-        self.heap.block(place).size + gap.map_or(Bytes::ZERO, |block| block.size)
+    fn reach(&self, id: BlockId) -> Bytes {
+        let block = self.heap.block(id);
+        let gap = self.heap.if_in(BlockState::Unmapped, block.above);
+        block.size + gap.map_or(Bytes::ZERO, |gap| self.heap.block(gap).size)
     }
 
     /// R31, R32: maps pages until the free block at the start of a run holds the request.
-    pub(super) fn expand(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
+    pub(super) fn expand(&mut self, device: &mut dyn Device, need: Need) -> Option<BlockId> {
         let start = self.lowest_run(need).or_else(|| self.reserve(device, need))?;
         let page = self.heap.segment(start).page.expect("only expandable segments have runs");
         loop {
             let first = self.heap.block(start);
             let (have, gap) = match first.state {
                 BlockState::Free if first.size >= need.size => return Some(start),
-                BlockState::Free => (first.size, self.heap.above(start).next()?.1.size),
-                _ => (Bytes::ZERO, first.size),
+                BlockState::Free => (first.size, first.above?),
+                _ => (Bytes::ZERO, start),
             };
-            let pages = Span::new(start.address + have, gap.min((need.size - have).up(page)));
+            let Block { address, size, .. } = *self.heap.block(gap);
+            let pages = Span::new(address, size.min((need.size - have).up(page)));
             device.map(pages, page).ok()?;
-            let mapped = self.heap.cut(Place { address: pages.address, ..start }, pages);
+            let mapped = self.heap.cut(gap, pages);
             self.heap.vacate(mapped, BlockState::Free);
             self.count_reserved(need.home.kind, pages.size.0 as i64, true);
         }
     }
 
     /// R31: the start of the lowest run of free and unmapped blocks that is long enough.
-    fn lowest_run(&self, need: Need) -> Option<Place> {
+    fn lowest_run(&self, need: Need) -> Option<BlockId> {
         let vacant = |state| matches!(state, BlockState::Free | BlockState::Unmapped);
         self.heap.unmapped_blocks(need.home).find_map(|gap| {
-            let below =
-                self.heap.vacant_below(gap).filter(|(_, block)| block.state == BlockState::Free);
-            let start = below.map_or(gap, |(place, _)| place);
-            let rest = self.heap.above(start).map(|(_, block)| block);
-            let rest: Bytes = rest.take_while(|block| vacant(block.state)).map(|b| b.size).sum();
-            (self.heap.block(start).size + rest >= need.size).then_some(start)
+            let start =
+                self.heap.if_in(BlockState::Free, self.heap.block(gap).below).unwrap_or(gap);
+            let run = self.heap.upwards(start).take_while(|block| vacant(block.state));
+            (run.map(|block| block.size).sum::<Bytes>() >= need.size).then_some(start)
         })
     }
 
@@ -76,7 +75,7 @@ impl Reference {
         chosen.up(self.page(kind)).max(self.page(kind))
     }
 
-    fn reserve(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
+    fn reserve(&mut self, device: &mut dyn Device, need: Need) -> Option<BlockId> {
         let (size, page) = (self.reservation(need.home.kind), self.page(need.home.kind));
         let span = Span::new(device.reserve(size).ok()?, size);
         if self.family.rules().checks_reservation
@@ -89,12 +88,12 @@ impl Reference {
     }
 
     /// R33: unmaps the pages that lie wholly inside a free block.
-    pub(super) fn trim(&mut self, device: &mut dyn Device, place: Place) {
-        let segment = self.heap.segment(place);
+    pub(super) fn trim(&mut self, device: &mut dyn Device, id: BlockId) {
+        let segment = self.heap.segment(id);
         let (reservation, home) = (segment.span, segment.home);
         let page = segment.page.expect("only expandable segments are trimmed");
-        let offset = place.address - reservation.address;
-        let (start, end) = (offset.up(page), (offset + self.heap.block(place).size).down(page));
+        let offset = self.heap.block(id).address - reservation.address;
+        let (start, end) = (offset.up(page), (offset + self.heap.block(id).size).down(page));
         if start >= end {
             return;
         }
@@ -102,7 +101,7 @@ impl Reference {
         if device.wait_stream(home.stream).and_then(|()| device.unmap(pages)).is_err() {
             return;
         }
-        let unmapped = self.heap.cut(place, pages);
+        let unmapped = self.heap.cut(id, pages);
         let joined = self.heap.vacate(unmapped, BlockState::Unmapped);
         self.count_reserved(home.kind, -(pages.size.0 as i64), true);
         if self.heap.is_whole(joined) && device.unreserve(reservation).is_ok() {

@@ -1,37 +1,36 @@
 //! Segments, the blocks that tile them, and the order of the vacant ones (R2, R3, R9, R14).
 //!
-//! A block is known by its segment and its address, so nothing can join across segments.
+//! A block is linked only to its neighbours in its own segment, so nothing can join across segments.
 
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
+use slab::Slab;
 
 use super::sizes::{self, Extent};
-use crate::{Address, BlockState, Bytes, Home, Kind, PoolId, Span, StreamId};
+use crate::{Address, BlockState, Bytes, Home, Kind, PoolId, Span};
 
-/// Segments are numbered as they are made, so the lower number is the older segment.
-pub(super) type SegmentId = u64;
-
-/// Where a block is.
+/// Names a block. Of two that are split or joined, the lower keeps its name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Place {
-    pub address: Address,
-    pub segment: SegmentId,
-}
-
-impl Place {
-    fn after(self, block: &Block) -> Place {
-        Place { address: self.address + block.size, ..self }
-    }
-}
+pub(super) struct BlockId(pub u32);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Block {
+    pub address: Address,
     pub size: Bytes,
     pub state: BlockState,
     pub requested: Bytes,
+    pub below: Option<BlockId>,
+    pub above: Option<BlockId>,
+    segment: u32,
     /// The collection clock when it last became free (R17).
-    pub stamp: u64,
+    stamp: u64,
+}
+
+impl Block {
+    fn extent(&self) -> Extent<u64> {
+        Extent { address: self.address.0, size: self.size.0 }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -40,249 +39,253 @@ pub(super) struct Segment {
     pub home: Home,
     /// The page size of an expandable segment.
     pub page: Option<Bytes>,
+    /// How many segments were made before it where age counts (V1), and 0 where it does not.
+    age: u64,
+    first: BlockId,
 }
 
 /// A free block's position in its pool and stream (R9, V1).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     size: Bytes,
-    /// The segment's number where age counts, and 0 where it does not.
-    age: SegmentId,
-    place: Place,
+    age: u64,
+    address: Address,
+    id: BlockId,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Heap {
-    segments: FxHashMap<SegmentId, Segment>,
-    blocks: FxHashMap<Place, Block>,
-    made: SegmentId,
-    order: Order,
-}
-
-/// The free and the unmapped blocks. It is told of each that comes or goes.
-#[derive(Clone, Debug, Default)]
-struct Order {
-    oldest_first: bool,
+    segments: Slab<Segment>,
+    blocks: Slab<Block>,
     free: FxHashMap<Home, BTreeSet<Rank>>,
-    unmapped: FxHashMap<Home, BTreeSet<Place>>,
-    /// Where each of them starts, by where it ends.
-    starts: FxHashMap<Place, Place>,
+    unmapped: FxHashMap<Home, BTreeSet<(Address, BlockId)>>,
+    oldest_first: bool,
+    made: u64,
     /// Only the default large pool is ever collected, so only its clock is kept.
     clock: u64,
     inactive_split_change: (i64, i64),
 }
 
-impl Order {
-    /// Notes that a block of `segment` has appeared or, if not `present`, gone.
-    fn note(&mut self, segment: &Segment, place: Place, block: &Block, present: bool) {
-        fn set<T: Ord>(members: &mut BTreeSet<T>, member: T, present: bool) {
-            let changed = if present { members.insert(member) } else { members.remove(&member) };
-            assert!(changed, "a vacant block is listed exactly once");
-        }
-        match block.state {
-            BlockState::Free => {
-                let age = if self.oldest_first { place.segment } else { 0 };
-                let rank = Rank { size: block.size, age, place };
-                set(self.free.entry(segment.home).or_default(), rank, present);
-                // R37.
-                if segment.page.is_none() && block.size < segment.span.size {
-                    let sign = if present { 1 } else { -1 };
-                    self.inactive_split_change.0 += sign;
-                    self.inactive_split_change.1 += sign * block.size.0 as i64;
-                }
-            }
-            BlockState::Unmapped => {
-                set(self.unmapped.entry(segment.home).or_default(), place, present);
-            }
-            BlockState::Live | BlockState::Pending => return,
-        }
-        let end = place.after(block);
-        _ = if present { self.starts.insert(end, place) } else { self.starts.remove(&end) };
-    }
-}
-
-/// One segment, open for change.
-struct Edit<'a> {
-    id: SegmentId,
-    segment: &'a Segment,
-    blocks: &'a mut FxHashMap<Place, Block>,
-    order: &'a mut Order,
-}
-
-impl Edit<'_> {
-    fn put(&mut self, extent: Extent<u64>, state: BlockState, requested: Bytes) -> Place {
-        let place = Place { address: Address(extent.address), segment: self.id };
-        let block = Block { size: Bytes(extent.size), state, requested, stamp: self.order.clock };
-        self.blocks.insert(place, block);
-        self.order.note(self.segment, place, &block, true);
-        place
-    }
-
-    fn take(&mut self, address: Address) -> (Extent<u64>, Block) {
-        let place = Place { address, segment: self.id };
-        let block = self.blocks.remove(&place).expect("a block starts at this address");
-        self.order.note(self.segment, place, &block, false);
-        (Extent { address: address.0, size: block.size.0 }, block)
-    }
-
-    /// Puts back a piece of a vacant block, unless it is empty.
-    fn put_piece(&mut self, piece: Extent<u64>, state: BlockState) {
-        if piece.size > 0 {
-            self.put(piece, state, Bytes::ZERO);
-        }
-    }
-}
-
+/// What can be asked.
 impl Heap {
     pub fn new(oldest_first: bool) -> Heap {
-        Heap { order: Order { oldest_first, ..Order::default() }, ..Heap::default() }
+        Heap { oldest_first, ..Heap::default() }
     }
 
-    fn edit(&mut self, id: SegmentId) -> Edit<'_> {
-        Edit { id, segment: &self.segments[&id], blocks: &mut self.blocks, order: &mut self.order }
+    pub fn block(&self, id: BlockId) -> &Block {
+        &self.blocks[id.0 as usize]
     }
 
-    pub fn segment(&self, place: Place) -> &Segment {
-        &self.segments[&place.segment]
+    /// The segment that a block is in.
+    pub fn segment(&self, id: BlockId) -> &Segment {
+        &self.segments[self.block(id).segment as usize]
     }
 
     pub fn segments(&self) -> impl Iterator<Item = &Segment> {
-        self.segments.values()
-    }
-
-    pub fn block(&self, place: Place) -> Block {
-        self.blocks[&place]
+        self.segments.iter().map(|(_, segment)| segment)
     }
 
     /// R2: whether a block is its segment's only one.
-    pub fn is_whole(&self, place: Place) -> bool {
-        self.block(place).size == self.segment(place).span.size
+    pub fn is_whole(&self, id: BlockId) -> bool {
+        self.block(id).size == self.segment(id).span.size
     }
 
-    /// The block below, in the same segment, if it is free or unmapped.
-    pub fn vacant_below(&self, place: Place) -> Option<(Place, Block)> {
-        self.order.starts.get(&place).map(|&below| (below, self.block(below)))
+    /// A neighbour, if there is one and it is in this state.
+    pub fn if_in(&self, state: BlockState, neighbour: Option<BlockId>) -> Option<BlockId> {
+        neighbour.filter(|&id| self.block(id).state == state)
     }
 
     /// A block and those above it in the same segment, in order.
-    fn upwards(&self, mut next: Place) -> impl Iterator<Item = (Place, Block)> {
-        std::iter::from_fn(move || {
-            let block = *self.blocks.get(&next)?;
-            let after = next.after(&block);
-            Some((std::mem::replace(&mut next, after), block))
-        })
-    }
-
-    /// The blocks above, in the same segment, nearest first.
-    pub fn above(&self, place: Place) -> impl Iterator<Item = (Place, Block)> {
-        self.upwards(place.after(&self.block(place)))
+    pub fn upwards(&self, from: BlockId) -> impl Iterator<Item = &Block> {
+        std::iter::successors(Some(self.block(from)), |block| Some(self.block(block.above?)))
     }
 
     /// The free blocks of a pool and stream that have at least `size` bytes, in R9 order.
-    pub fn free_blocks(&self, home: Home, size: Bytes) -> impl DoubleEndedIterator<Item = Place> {
-        let ranks = self.order.free.get(&home).into_iter();
-        ranks
-            .flat_map(move |ranks| ranks.range(Rank { size, ..Rank::default() }..))
-            .map(|r| r.place)
+    pub fn free_blocks(&self, home: Home, size: Bytes) -> impl DoubleEndedIterator<Item = BlockId> {
+        static NONE: BTreeSet<Rank> = BTreeSet::new();
+        let ranks = self.free.get(&home).unwrap_or(&NONE);
+        ranks.range(Rank { size, ..Rank::default() }..).map(|rank| rank.id)
     }
 
     /// The free blocks of a pool on all streams, in R9 order.
-    pub fn free_in_pool(&self, owner: PoolId, kind: Kind) -> Vec<Place> {
-        let homes = self.order.free.keys().filter(|home| (home.owner, home.kind) == (owner, kind));
-        let streams: BTreeSet<StreamId> = homes.map(|home| home.stream).collect();
-        let blocks = |stream| self.free_blocks(Home { owner, kind, stream }, Bytes::ZERO);
-        streams.into_iter().flat_map(blocks).collect()
+    pub fn free_in_pool(&self, owner: PoolId, kind: Kind) -> Vec<BlockId> {
+        let in_pool = self.free.iter().filter(|(home, _)| (home.owner, home.kind) == (owner, kind));
+        let mut streams: Vec<_> = in_pool.collect();
+        streams.sort_by_key(|(home, _)| home.stream);
+        streams.into_iter().flat_map(|(_, ranks)| ranks).map(|rank| rank.id).collect()
     }
 
     /// The unmapped blocks of a pool and stream, lowest first.
-    pub fn unmapped_blocks(&self, home: Home) -> impl Iterator<Item = Place> {
-        self.order.unmapped.get(&home).into_iter().flatten().copied()
+    pub fn unmapped_blocks(&self, home: Home) -> impl Iterator<Item = BlockId> {
+        self.unmapped.get(&home).into_iter().flatten().map(|(_, id)| *id)
     }
 
+    /// R17: how many lookups a free block has sat through.
+    pub fn age(&self, id: BlockId) -> u64 {
+        self.clock - self.block(id).stamp
+    }
+
+    pub fn layout(&self) -> Vec<crate::Segment> {
+        let picture = |segment: &Segment| crate::Segment {
+            span: segment.span,
+            home: segment.home,
+            expandable: segment.page.is_some(),
+            blocks: (self.upwards(segment.first))
+                .map(|b| crate::Block { span: Span::new(b.address, b.size), state: b.state })
+                .collect(),
+        };
+        self.segments().map(picture).collect()
+    }
+}
+
+/// What can be done. Each change unlists the vacant blocks that it touches, and settles them again.
+impl Heap {
     /// Adds a segment that is one block.
-    pub fn add(&mut self, span: Span, home: Home, page: Option<Bytes>, state: BlockState) -> Place {
+    pub fn add(
+        &mut self,
+        span: Span,
+        home: Home,
+        page: Option<Bytes>,
+        state: BlockState,
+    ) -> BlockId {
+        let first = BlockId(self.blocks.vacant_key() as u32);
+        let age = if self.oldest_first { self.made } else { 0 };
         self.made += 1;
-        self.segments.insert(self.made, Segment { span, home, page });
-        let extent = Extent { address: span.address.0, size: span.size.0 };
-        self.edit(self.made).put(extent, state, Bytes::ZERO)
+        let segment = self.segments.insert(Segment { span, home, page, age, first }) as u32;
+        let (Span { address, size }, requested) = (span, Bytes::ZERO);
+        let (below, above, stamp) = (None, None, self.clock);
+        self.blocks.insert(Block { address, size, state, requested, below, above, segment, stamp });
+        self.settle(first, state);
+        first
     }
 
     /// Removes the segment of a whole block.
-    pub fn remove(&mut self, place: Place) {
-        self.edit(place.segment).take(place.address);
-        self.segments.remove(&place.segment);
+    pub fn remove(&mut self, id: BlockId) {
+        self.unlist(id);
+        self.segments.remove(self.blocks.remove(id.0 as usize).segment as usize);
     }
 
     /// R12: the low `size` bytes of a free block become live, and the rest stays free.
-    pub fn claim(&mut self, place: Place, size: Bytes, requested: Bytes) {
-        let mut edit = self.edit(place.segment);
-        let (low, rest) = sizes::split(edit.take(place.address).0, size.0);
-        edit.put(low, BlockState::Live, requested);
-        edit.put_piece(rest, BlockState::Free);
+    pub fn claim(&mut self, id: BlockId, size: Bytes, requested: Bytes) {
+        self.unlist(id);
+        if let Some(rest) = self.split(id, size) {
+            self.settle(rest, BlockState::Free);
+        }
+        self.block_mut(id).requested = requested;
+        self.settle(id, BlockState::Live);
     }
 
     /// R23: a live block becomes pending.
-    pub fn mark_pending(&mut self, place: Place) {
-        let mut edit = self.edit(place.segment);
-        let (extent, block) = edit.take(place.address);
-        edit.put(extent, BlockState::Pending, block.requested);
+    pub fn mark_pending(&mut self, id: BlockId) {
+        self.settle(id, BlockState::Pending);
     }
 
     /// R14: a block becomes free or unmapped, and joins the neighbours that are the same.
-    pub fn vacate(&mut self, place: Place, state: BlockState) -> Place {
-        let alike =
-            |(place, block): (Place, Block)| (block.state == state).then_some(place.address);
-        let (below, above) =
-            (self.vacant_below(place).and_then(alike), self.above(place).next().and_then(alike));
-        let mut edit = self.edit(place.segment);
-        let mut joined = edit.take(place.address).0;
-        if let Some(below) = below {
-            joined = sizes::join(edit.take(below).0, joined);
+    pub fn vacate(&mut self, mut id: BlockId, state: BlockState) -> BlockId {
+        self.unlist(id);
+        if let Some(above) = self.if_in(state, self.block(id).above) {
+            self.unlist(above);
+            self.join(id, above);
         }
-        if let Some(above) = above {
-            joined = sizes::join(joined, edit.take(above).0);
+        if let Some(below) = self.if_in(state, self.block(id).below) {
+            self.unlist(below);
+            self.join(below, id);
+            id = below;
         }
-        edit.put(joined, state, Bytes::ZERO)
+        self.settle(id, state);
+        id
     }
 
     /// Makes `span`, which lies in a vacant block, a block of its own, ready to change state.
-    pub fn cut(&mut self, holder: Place, span: Span) -> Place {
-        let (mut edit, start) = (self.edit(holder.segment), holder.address);
-        let (extent, block) = edit.take(start);
-        let (low, rest) = sizes::split(extent, (span.address - start).0);
-        let (middle, high) = sizes::split(rest, span.size.0);
-        edit.put_piece(low, block.state);
-        edit.put_piece(high, block.state);
-        edit.put(middle, block.state, Bytes::ZERO)
+    pub fn cut(&mut self, holder: BlockId, span: Span) -> BlockId {
+        let Block { address, state, .. } = *self.block(holder);
+        self.unlist(holder);
+        let mut middle = holder;
+        if span.address > address {
+            middle = self.split(holder, span.address - address).expect("the span is in the block");
+            self.settle(holder, state);
+        }
+        if let Some(high) = self.split(middle, span.size) {
+            self.settle(high, state);
+        }
+        self.settle(middle, state);
+        middle
     }
 
     /// R17: a lookup advances its pool's clock.
     pub fn tick(&mut self, home: Home) {
-        self.order.clock += u64::from((home.owner, home.kind) == (PoolId::DEFAULT, Kind::Large));
-    }
-
-    /// R17: how many lookups a free block has sat through.
-    pub fn age(&self, place: Place) -> u64 {
-        self.order.clock - self.block(place).stamp
+        self.clock += u64::from((home.owner, home.kind) == (PoolId::DEFAULT, Kind::Large));
     }
 
     /// How the number and the bytes of the inactive splits have changed since the last call.
     pub fn take_inactive_split_change(&mut self) -> (i64, i64) {
-        std::mem::take(&mut self.order.inactive_split_change)
+        std::mem::take(&mut self.inactive_split_change)
     }
 
-    pub fn layout(&self) -> Vec<crate::Segment> {
-        let picture = |(&id, segment): (&SegmentId, &Segment)| crate::Segment {
-            span: segment.span,
-            home: segment.home,
-            expandable: segment.page.is_some(),
-            blocks: (self.upwards(Place { address: segment.span.address, segment: id }))
-                .map(|(place, Block { size, state, .. })| crate::Block {
-                    span: Span::new(place.address, size),
-                    state,
-                })
-                .collect(),
-        };
-        self.segments.iter().map(picture).collect()
+    fn block_mut(&mut self, id: BlockId) -> &mut Block {
+        &mut self.blocks[id.0 as usize]
+    }
+
+    /// Leaves a block its low `size` bytes. The rest, if there is any, is a new block.
+    fn split(&mut self, id: BlockId, size: Bytes) -> Option<BlockId> {
+        let whole = *self.block(id);
+        let (low, rest) = sizes::split(whole.extent(), size.0);
+        if rest.size == 0 {
+            return None;
+        }
+        let rest = Block { address: Address(rest.address), size: Bytes(rest.size), ..whole };
+        let rest = BlockId(self.blocks.insert(rest) as u32);
+        self.block_mut(id).size = Bytes(low.size);
+        self.link(id, Some(rest));
+        self.link(rest, whole.above);
+        Some(rest)
+    }
+
+    fn join(&mut self, low: BlockId, high: BlockId) {
+        let high = self.blocks.remove(high.0 as usize);
+        self.block_mut(low).size = Bytes(sizes::join(self.block(low).extent(), high.extent()).size);
+        self.link(low, high.above);
+    }
+
+    fn link(&mut self, low: BlockId, high: Option<BlockId>) {
+        self.block_mut(low).above = high;
+        if let Some(high) = high {
+            self.block_mut(high).below = Some(low);
+        }
+    }
+
+    /// Gives a block that is not listed its state, and lists it if that is a vacant one.
+    fn settle(&mut self, id: BlockId, state: BlockState) {
+        (self.block_mut(id).state, self.block_mut(id).stamp) = (state, self.clock);
+        self.set_listed(id, true);
+    }
+
+    fn unlist(&mut self, id: BlockId) {
+        self.set_listed(id, false);
+    }
+
+    #[inline(always)]
+    fn set_listed(&mut self, id: BlockId, listed: bool) {
+        fn set<T: Ord>(members: &mut BTreeSet<T>, member: T, listed: bool) {
+            let changed = if listed { members.insert(member) } else { members.remove(&member) };
+            assert!(changed, "a vacant block is listed exactly once");
+        }
+        let Block { address, size, state, .. } = *self.block(id);
+        let Segment { home, age, page, span, .. } = *self.segment(id);
+        match state {
+            BlockState::Free => {
+                set(self.free.entry(home).or_default(), Rank { size, age, address, id }, listed);
+                // R37.
+                if page.is_none() && size < span.size {
+                    let sign = if listed { 1 } else { -1 };
+                    self.inactive_split_change.0 += sign;
+                    self.inactive_split_change.1 += sign * size.0 as i64;
+                }
+            }
+            BlockState::Unmapped => {
+                set(self.unmapped.entry(home).or_default(), (address, id), listed)
+            }
+            BlockState::Live | BlockState::Pending => {}
+        }
     }
 }

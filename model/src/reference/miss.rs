@@ -1,24 +1,24 @@
 //! What happens when the cache cannot serve a request (R15, R16, R21).
 
-use super::heap::Place;
+use super::heap::BlockId;
 use super::{Need, Reference, sizes};
 use crate::{AllocError, BlockState, Bytes, Device, Home, Kind, Oom, OomFigures, PoolId, Span};
 
 impl Reference {
     /// R15: stops at the first step that yields a block. The cache is not searched again.
-    pub(super) fn miss(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
+    pub(super) fn miss(&mut self, device: &mut dyn Device, need: Need) -> Option<BlockId> {
         let may_release = self.family.rules().releases_in_capture || !self.owners.capturing();
         if may_release {
             self.collect_garbage(device);
         }
-        if let Some(place) = self.grow(device, need).or_else(|| self.borrow(need)) {
-            return Some(place);
+        if let Some(id) = self.grow(device, need).or_else(|| self.borrow(need)) {
+            return Some(id);
         }
         if may_release
             && self.release_oversize(device, need)
-            && let Some(place) = self.grow(device, need)
+            && let Some(id) = self.grow(device, need)
         {
-            return Some(place);
+            return Some(id);
         }
         // D5: the documented policy does not try again.
         if self.is_documented() || self.owners.suspends() {
@@ -40,7 +40,7 @@ impl Reference {
     }
 
     /// R16.
-    fn grow(&mut self, device: &mut dyn Device, need: Need) -> Option<Place> {
+    fn grow(&mut self, device: &mut dyn Device, need: Need) -> Option<BlockId> {
         let want = self.want(need);
         if self.limit.is_some_and(|limit| self.stats.reserved_bytes.bytes() + want > limit) {
             return None;
@@ -57,7 +57,7 @@ impl Reference {
     }
 
     /// R28: the default owner looks among the ordinary blocks of each pool that lends.
-    fn borrow(&mut self, need: Need) -> Option<Place> {
+    fn borrow(&mut self, need: Need) -> Option<BlockId> {
         if need.home.owner != PoolId::DEFAULT {
             return None;
         }
@@ -81,7 +81,7 @@ impl Reference {
     /// R21, R40.
     pub(super) fn fail(&mut self, device: &mut dyn Device, need: Need) -> AllocError {
         self.stats.num_ooms += 1;
-        let size = |place| self.heap.block(place).size;
+        let size = |id| self.heap.block(id).size;
         let private_free = (self.owners.private())
             .flat_map(|owner| [Kind::Small, Kind::Large].map(|kind| (owner, kind)))
             .flat_map(|(owner, kind)| self.heap.free_in_pool(owner, kind));

@@ -18,7 +18,7 @@ use crate::{
     Home, Kind, MemoryStats, PoolId, PoolOp, Request, Segment, Setup, StreamId,
 };
 use arena::Arena;
-use heap::{Heap, Place};
+use heap::{BlockId, Heap};
 use owners::Owners;
 use pending::Pending;
 
@@ -88,7 +88,7 @@ impl Reference {
     }
 
     /// R10, R11, R17, R30: the cached block that serves a request.
-    fn lookup(&mut self, need: Need, takes_expandable: bool) -> Option<Place> {
+    fn lookup(&mut self, need: Need, takes_expandable: bool) -> Option<BlockId> {
         if self.collection_target().is_some() {
             self.heap.tick(need.home);
         }
@@ -114,9 +114,9 @@ impl Reference {
     }
 
     /// Makes `size` bytes of a free block live, or all of it, and counts them (R36).
-    fn hand_out(&mut self, place: Place, size: Bytes, requested: Bytes) -> Allocation {
-        let kind = self.heap.segment(place).home.kind;
-        self.heap.claim(place, size, requested);
+    fn hand_out(&mut self, id: BlockId, size: Bytes, requested: Bytes) -> Allocation {
+        let kind = self.heap.segment(id).home.kind;
+        self.heap.claim(id, size, requested);
         self.stats.allocation.shift(kind, 1);
         self.stats.allocated_bytes.shift(kind, size.0 as i64);
         self.stats.active.shift(kind, 1);
@@ -126,13 +126,13 @@ impl Reference {
             self.stats.oversize_allocations.shift(1);
         }
         self.count_inactive_splits(kind);
-        Allocation::new(place.address, size, place.segment)
+        Allocation::new(self.heap.block(id).address, size, id.0.into())
     }
 
     /// R13, R14, R36: a freed block becomes free.
-    fn complete(&mut self, device: &mut dyn Device, place: Place) {
-        let (block, kind) = (self.heap.block(place), self.heap.segment(place).home.kind);
-        let joined = self.heap.vacate(place, BlockState::Free);
+    fn complete(&mut self, device: &mut dyn Device, id: BlockId) {
+        let (block, kind) = (*self.heap.block(id), self.heap.segment(id).home.kind);
+        let joined = self.heap.vacate(id, BlockState::Free);
         self.stats.active.shift(kind, -1);
         self.stats.active_bytes.shift(kind, -(block.size.0 as i64));
         self.stats.requested_bytes.shift(kind, -(block.requested.0 as i64));
@@ -150,9 +150,8 @@ impl Reference {
     }
 }
 
-fn place_of(allocation: Allocation) -> Option<Place> {
-    let place = Place { address: allocation.address, segment: allocation.handle };
-    (place.address != Address::NULL).then_some(place)
+fn block_of(allocation: Allocation) -> Option<BlockId> {
+    (allocation.address != Address::NULL).then_some(BlockId(allocation.handle as u32))
 }
 
 impl Allocator for Reference {
@@ -171,25 +170,25 @@ impl Allocator for Reference {
             self.poll_events(device);
         }
         let need = self.need(request);
-        let place = match self.lookup(need, self.settings.expandable) {
-            Some(place) => place,
+        let id = match self.lookup(need, self.settings.expandable) {
+            Some(id) => id,
             None => self.miss(device, need).ok_or_else(|| self.fail(device, need))?,
         };
-        let (block, home) = (self.heap.block(place).size, self.heap.segment(place).home);
+        let (block, home) = (self.heap.block(id).size, self.heap.segment(id).home);
         let size = if self.splits(block, need.size, home) { need.size } else { block };
-        Ok(self.hand_out(place, size, request.size))
+        Ok(self.hand_out(id, size, request.size))
     }
 
     fn free(&mut self, device: &mut dyn Device, allocation: Allocation, _: Request) {
-        let Some(place) = place_of(allocation) else { return };
-        let (size, kind) = (self.heap.block(place).size, self.heap.segment(place).home.kind);
+        let Some(id) = block_of(allocation) else { return };
+        let (size, kind) = (self.heap.block(id).size, self.heap.segment(id).home.kind);
         self.stats.allocation.shift(kind, -1);
         self.stats.allocated_bytes.shift(kind, -(size.0 as i64));
         if size >= self.settings.max_split {
             self.stats.oversize_allocations.shift(-1);
         }
-        if !self.make_pending(device, place) {
-            self.complete(device, place);
+        if !self.make_pending(device, id) {
+            self.complete(device, id);
         }
     }
 
@@ -198,8 +197,8 @@ impl Allocator for Reference {
     }
 
     fn record_stream(&mut self, _: &mut dyn Device, allocation: Allocation, stream: StreamId) {
-        if let Some(place) = place_of(allocation) {
-            self.note_use(place, stream);
+        if let Some(id) = block_of(allocation) {
+            self.note_use(id, stream);
         }
     }
 
@@ -220,11 +219,11 @@ impl Allocator for Reference {
         let mut rest = self.heap.add(segment.span, segment.home, page, BlockState::Free);
         let mut live = Vec::new();
         for block in segment.blocks.iter().filter(|block| block.state != BlockState::Free) {
-            let place = self.heap.cut(rest, block.span);
-            rest.address = block.span.end();
+            let id = self.heap.cut(rest, block.span);
+            rest = self.heap.block(id).above.unwrap_or(rest);
             match block.state {
-                BlockState::Unmapped => _ = self.heap.vacate(place, BlockState::Unmapped),
-                _ => live.push(self.hand_out(place, block.span.size, requests[live.len()])),
+                BlockState::Unmapped => _ = self.heap.vacate(id, BlockState::Unmapped),
+                _ => live.push(self.hand_out(id, block.span.size, requests[live.len()])),
             }
         }
         let mapped = segment.span.size - segment.bytes(BlockState::Unmapped);

@@ -1,6 +1,6 @@
 //! The three ways in which memory goes back to the driver (R17-R20).
 
-use super::heap::Place;
+use super::heap::BlockId;
 use super::{Need, Reference};
 use crate::policy::Settings;
 use crate::{Bytes, Device, Kind, PoolId};
@@ -16,13 +16,11 @@ impl Reference {
         let Some(target) = self.collection_target() else { return };
         while self.stats.reserved_bytes.bytes() > target {
             let mut idle = self.heap.free_in_pool(PoolId::DEFAULT, Kind::Large);
-            idle.retain(|&place| self.heap.is_whole(place));
-            let total_age: u64 = idle.iter().map(|&place| self.heap.age(place)).sum();
+            idle.retain(|&id| self.heap.is_whole(id));
+            let total_age: u64 = idle.iter().map(|&id| self.heap.age(id)).sum();
             let count = idle.len() as u64;
-            idle.retain(|&place| {
-                self.is_idle_segment(place) && self.heap.age(place) * count >= total_age
-            });
-            let released: Bytes = idle.into_iter().map(|place| self.release(device, place)).sum();
+            idle.retain(|&id| self.is_idle_segment(id) && self.heap.age(id) * count >= total_age);
+            let released: Bytes = idle.into_iter().map(|id| self.release(device, id)).sum();
             if released == Bytes::ZERO {
                 return;
             }
@@ -37,9 +35,8 @@ impl Reference {
         }
         let goal = need.size.max(max_split);
         let oversize = self.heap.free_blocks(need.home, max_split);
-        let mut oversize: Vec<Place> =
-            oversize.filter(|&place| self.is_idle_segment(place)).collect();
-        if let Some(&enough) = oversize.iter().find(|&&place| self.heap.block(place).size >= goal) {
+        let mut oversize: Vec<BlockId> = oversize.filter(|&id| self.is_idle_segment(id)).collect();
+        if let Some(&enough) = oversize.iter().find(|&&id| self.heap.block(id).size >= goal) {
             oversize = vec![enough];
         }
         let mut released = Bytes::ZERO;
@@ -75,33 +72,33 @@ impl Reference {
     fn sweep(&mut self, device: &mut dyn Device, owner: PoolId, kind: Kind) {
         let free = self.heap.free_in_pool(owner, kind).into_iter();
         let (expandable, ordinary): (Vec<_>, Vec<_>) =
-            free.partition(|&place| self.heap.segment(place).page.is_some());
-        for place in ordinary {
-            if self.heap.is_whole(place) {
-                self.release(device, place);
+            free.partition(|&id| self.heap.segment(id).page.is_some());
+        for id in ordinary {
+            if self.heap.is_whole(id) {
+                self.release(device, id);
             }
         }
-        for place in expandable {
+        for id in expandable {
             match self.is_documented() {
-                true => self.return_pages_at_once(device, place),
-                false => self.trim(device, place),
+                true => self.return_pages_at_once(device, id),
+                false => self.trim(device, id),
             }
         }
     }
 
     /// Whether a free block is all of an ordinary segment.
-    fn is_idle_segment(&self, place: Place) -> bool {
-        self.heap.is_whole(place) && self.heap.segment(place).page.is_none()
+    fn is_idle_segment(&self, id: BlockId) -> bool {
+        self.heap.is_whole(id) && self.heap.segment(id).page.is_none()
     }
 
     /// Calls `cudaFree` on an idle segment, and returns the bytes that went.
-    fn release(&mut self, device: &mut dyn Device, place: Place) -> Bytes {
-        let segment = self.heap.segment(place);
+    fn release(&mut self, device: &mut dyn Device, id: BlockId) -> Bytes {
+        let segment = self.heap.segment(id);
         let (size, kind) = (segment.span.size, segment.home.kind);
-        if device.free(place.address).is_err() {
+        if device.free(segment.span.address).is_err() {
             return Bytes::ZERO;
         }
-        self.heap.remove(place);
+        self.heap.remove(id);
         self.count_reserved(kind, -(size.0 as i64), false);
         size
     }
