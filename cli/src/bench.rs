@@ -11,7 +11,8 @@ use anyhow::Context;
 use clap::builder::PossibleValuesParser;
 use serde_json::{Value, json};
 
-use crate::options::{Typed, read_trace};
+use crate::files;
+use crate::options::Typed;
 use crate::output::{self, Outcome, say, table};
 
 /// Time allocators on the same ops, in alternating runs
@@ -46,7 +47,7 @@ pub struct Args {
 
 fn workload_of(path: &std::path::Path) -> anyhow::Result<Workload> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    Workload::from_trace(&name, read_trace(path)?)
+    Workload::from_trace(&name, files::read_trace(path)?)
         .with_context(|| format!("{} has no request", path.display()))
 }
 

@@ -13,8 +13,8 @@ use allocheck_runner::{Loaded, Purpose, SubjectName, catalogue, saved};
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use crate::lab::files;
-use crate::options::{Deny, Place, Typed, read_trace};
+use crate::files;
+use crate::options::{Deny, Place, Typed};
 use crate::output::{self, Outcome, bad, count, counted, field, good, notable, say};
 use crate::record;
 
@@ -327,7 +327,7 @@ impl Effort {
     ) -> anyhow::Result<Vec<Saved>> {
         let mut failures = Vec::new();
         for path in saved::list(&self.out).with_context(|| self.out.display().to_string())? {
-            let mut trace = read_trace(&path)?;
+            let mut trace = files::read_trace(&path)?;
             loaded.card.iter().for_each(|card| card.confine(&mut trace));
             if !plan.covers(&trace.setup) {
                 continue;
@@ -351,7 +351,7 @@ impl Effort {
     }
 
     fn replay_command(&self, subject: &str, path: &Path) -> String {
-        let path = path.to_string_lossy();
+        let path = output::argument(path);
         let place = self.place.arguments();
         let deny = self
             .deny

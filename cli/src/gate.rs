@@ -11,8 +11,8 @@ use anyhow::ensure;
 use serde_json::json;
 
 use crate::check::{Checked, Effort};
-use crate::lab::files;
-use crate::options::{Typed, read_trace};
+use crate::files;
+use crate::options::Typed;
 use crate::output::Outcome;
 
 /// Cases in the search for a difference, as a share of those in the campaign.
@@ -57,9 +57,11 @@ fn percent(text: &str) -> anyhow::Result<f64> {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<Outcome> {
-        self.summary.iter().try_for_each(|summary| files::check_output(summary, &self.traces))?;
-        let traces =
-            self.traces.iter().map(|path| Ok((path.display().to_string(), read_trace(path)?)));
+        files::check_reports(&self.summary, &self.traces)?;
+        let traces = self
+            .traces
+            .iter()
+            .map(|path| Ok((path.display().to_string(), files::read_trace(path)?)));
         let traces = traces.collect::<anyhow::Result<Vec<_>>>()?;
         let loaded = [
             self.effort.load(&self.old.value, self.policy.as_ref())?,

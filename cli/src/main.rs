@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod files;
 mod gate;
 mod lab;
 mod options;

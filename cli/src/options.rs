@@ -1,14 +1,12 @@
 //! Arguments that several commands share.
 
 use std::num::NonZero;
-use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
+use allocheck_model::Bytes;
 use allocheck_model::sim::DeviceSpec;
-use allocheck_model::{Bytes, Trace};
 use allocheck_runner::{DeviceName, Options, Purpose};
-use anyhow::Context;
 
 /// A value with the text that it was typed as, which the output echoes.
 #[derive(Clone, Debug)]
@@ -77,8 +75,4 @@ pub fn capacity(text: &str) -> anyhow::Result<Bytes> {
     let size = text.parse()?;
     anyhow::ensure!(size <= DeviceSpec::LARGEST, "the largest device has {}", DeviceSpec::LARGEST);
     Ok(size)
-}
-
-pub fn read_trace(path: &Path) -> anyhow::Result<Trace> {
-    allocheck_lab::formats::read_trace(path).with_context(|| path.display().to_string())
 }

@@ -1,8 +1,10 @@
 //! What every command prints, and how it ends.
 
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -91,6 +93,19 @@ pub fn command<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
         false => shlex::try_quote(word).expect("an argument has no NUL").into_owned(),
     };
     words.into_iter().map(quoted).collect::<Vec<_>>().join(" ")
+}
+
+/// A path as an argument, which no command takes for an option.
+pub fn argument(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    if text.starts_with('-') { format!("./{text}") } else { text.into_owned() }
+}
+
+/// A sign of life on standard error for work of unknown length, which shows only on a terminal.
+pub fn spinner(doing: &'static str) -> ProgressBar {
+    let spinner = ProgressBar::new_spinner().with_message(doing);
+    spinner.enable_steady_tick(Duration::from_millis(200));
+    spinner.with_finish(indicatif::ProgressFinish::AndClear)
 }
 
 /// A bar on standard error, which shows only on a terminal.

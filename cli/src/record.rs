@@ -9,7 +9,7 @@ use allocheck_model::sim::DeviceSpec;
 use allocheck_runner::Loaded;
 use anyhow::{Context, anyhow};
 
-use crate::lab::files;
+use crate::files;
 
 /// A generated case is recorded if it has about as many ops as the recordings that there are.
 const RECORDED_OPS: std::ops::Range<usize> = 1_500..5_000;

@@ -10,7 +10,7 @@ use allocheck_runner::{Loaded, Purpose, SubjectName};
 use serde_json::{Map, Value, json};
 
 use super::card_options::CardOptions;
-use super::files;
+use crate::files;
 use crate::options::Typed;
 use crate::output::{Outcome, command, counted, field, good, progress_bar, say};
 
@@ -51,13 +51,7 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> anyhow::Result<Outcome> {
         let csv_file = self.csv.as_ref().filter(|path| **path != *"-");
-        for output in self.html.iter().chain(csv_file) {
-            files::check_output(output, &self.traces)?;
-        }
-        anyhow::ensure!(
-            csv_file.is_none() || csv_file != self.html.as_ref(),
-            "--html and --csv name one file"
-        );
+        files::check_reports(self.html.iter().chain(csv_file), &self.traces)?;
         let subjects = self.subjects.iter().map(|name| name.value.load(Purpose::Replay));
         let subjects = subjects.collect::<Result<Vec<_>, _>>()?;
         let mut all = Vec::new();

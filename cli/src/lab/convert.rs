@@ -8,7 +8,7 @@ use anyhow::Context;
 use serde_json::json;
 
 use super::card_options::CardOptions;
-use super::files;
+use crate::files;
 use crate::output::{Outcome, counted, field, say};
 
 /// Write a trace as our text, as minimalloc CSV, or as a snapshot for PyTorch's viewer
@@ -39,7 +39,6 @@ impl Args {
         let format = format.with_context(|| {
             format!("{name}: end the name in .trace, .csv or .pickle, or give --to")
         })?;
-        anyhow::ensure!(self.output != *"-", "name a file to write");
         files::check_output(&self.output, std::slice::from_ref(&self.input))?;
         let mut job = files::read_job(&self.input, self.card_options.gpu)?;
         job.trace.change_setup(self.policy, self.card_options.capacity, self.card_options.limit);

@@ -8,7 +8,7 @@ use allocheck_model::Bytes;
 use anyhow::Context;
 use serde_json::json;
 
-use super::files;
+use crate::files;
 use crate::options;
 use crate::output::{Outcome, bad, field, notable, say};
 
@@ -40,9 +40,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<Outcome> {
-        if let Some(path) = &self.html {
-            files::check_output(path, &self.files)?;
-        }
+        files::check_reports(&self.html, &self.files)?;
         let (mut evidence, mut unused) = (Evidence::default(), Vec::new());
         for path in &self.files {
             let name =

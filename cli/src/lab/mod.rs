@@ -4,7 +4,6 @@ mod card_options;
 mod compare;
 mod convert;
 mod explain;
-pub mod files;
 mod replay;
 mod worst;
 

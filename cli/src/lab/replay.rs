@@ -11,9 +11,9 @@ use allocheck_runner::{Options, Purpose, SubjectName};
 use serde_json::json;
 
 use super::card_options::CardOptions;
-use super::files;
+use crate::files;
 use crate::options::{Deny, Place, Typed};
-use crate::output::{Outcome, bad, count, counted, field, good, notable, say};
+use crate::output::{Outcome, bad, count, counted, field, good, notable, say, spinner};
 
 /// Who names no subject asks about the trace, and on a long one the model would double the wait.
 const MOST_OPS_IN_LOCKSTEP: usize = 200_000;
@@ -59,6 +59,7 @@ impl Args {
         self.record
             .iter()
             .try_for_each(|path| files::check_output(path, std::slice::from_ref(&self.trace)))?;
+        let _spinner = spinner("replaying");
         let Job { mut trace, mut notes, .. } = files::read_job(&self.trace, self.card_options.gpu)?;
         let policy = self.policy.as_ref().map(|policy| policy.value.clone());
         let died = ends_in_oom(&trace);

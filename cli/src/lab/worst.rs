@@ -9,7 +9,7 @@ use allocheck_model::{Bytes, Policy, Setup};
 use anyhow::Context;
 use serde_json::json;
 
-use super::files;
+use crate::files;
 use crate::options::{self, Typed};
 use crate::output::{Outcome, command, count, counted, field, interruption, progress_bar, say};
 

@@ -1,0 +1,60 @@
+//! The files that commands read and write.
+
+use std::path::{Path, PathBuf};
+
+use allocheck_lab::formats;
+use allocheck_lab::job::Job;
+use allocheck_model::Trace;
+use allocheck_runner::saved::write_atomically;
+use anyhow::{Context, ensure};
+use same_file::Handle;
+
+pub fn read_job(path: &Path, gpu: Option<u32>) -> anyhow::Result<Job> {
+    formats::read_job(path, gpu).with_context(|| path.display().to_string())
+}
+
+pub fn read_trace(path: &Path) -> anyhow::Result<Trace> {
+    formats::read_trace(path).with_context(|| path.display().to_string())
+}
+
+/// Opening anything but a plain file could wait, or take what a pipe holds.
+fn identity(path: &Path) -> Option<Handle> {
+    match path == "-" {
+        true => Handle::stdin().ok(),
+        false => path.is_file().then(|| Handle::from_path(path).ok())?,
+    }
+}
+
+/// Refuses an output that is a folder or one of the inputs, under any name.
+pub fn check_output(output: &Path, inputs: &[PathBuf]) -> anyhow::Result<()> {
+    let name = output.display();
+    ensure!(output != "-", "name a file to write; /dev/stdout is standard output");
+    ensure!(!output.is_dir(), "{name} is a folder");
+    let Some(file) = identity(output) else { return Ok(()) };
+    let is_input = inputs.iter().filter_map(|input| identity(input)).any(|input| input == file);
+    ensure!(!is_input, "{name} is an input, which is never overwritten");
+    Ok(())
+}
+
+/// The same for the reports of one command. In `--csv *.pickle` the shell makes the first input the
+/// report's name, so a report never replaces a trace.
+pub fn check_reports<'a>(
+    reports: impl IntoIterator<Item = &'a PathBuf>,
+    inputs: &[PathBuf],
+) -> anyhow::Result<()> {
+    let mut taken = Vec::new();
+    for report in reports {
+        check_output(report, inputs)?;
+        let name = report.display();
+        let is_trace = || formats::read_trace(report).is_ok_and(|trace| !trace.ops.is_empty());
+        ensure!(!(report.is_file() && is_trace()), "{name} is a trace, which no report replaces");
+        let place = report.canonicalize().or_else(|_| std::path::absolute(report))?;
+        ensure!(!taken.contains(&place), "two reports are both named {name}");
+        taken.push(place);
+    }
+    Ok(())
+}
+
+pub fn write(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
+    write_atomically(path, contents).with_context(|| path.display().to_string())
+}
