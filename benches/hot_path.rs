@@ -1,6 +1,6 @@
 //! The standard workloads on the fast allocator, beside the offset-allocator crate.
 
-use allocheck_runner::bench::{self, SharedDevice, Workload};
+use allocheck_runner::timing::{self, SharedDevice, Workload};
 use criterion::{Criterion, SamplingMode, Throughput};
 
 fn main() {
@@ -9,14 +9,14 @@ fn main() {
         let mut group = criterion.benchmark_group(&workload.name);
         group.throughput(Throughput::Elements(workload.steps.len() as u64));
         group.sampling_mode(SamplingMode::Flat);
-        let setup = bench::setup(None);
-        for (name, mut contender) in [
-            ("fast", bench::fast(&setup, SharedDevice::new(&setup))),
-            ("fast-locked", bench::fast_locked(&setup, SharedDevice::new(&setup))),
-            ("offset-allocator", bench::offset_allocator(&setup, SharedDevice::new(&setup))),
+        let setup = timing::setup(None);
+        for (name, mut hot_path) in [
+            ("fast", timing::fast(&setup, SharedDevice::new(&setup))),
+            ("fast-locked", timing::fast_locked(&setup, SharedDevice::new(&setup))),
+            ("offset-allocator", timing::offset_allocator(&setup, SharedDevice::new(&setup))),
         ] {
-            contender.fill(&workload);
-            group.bench_function(name, |bencher| bencher.iter(|| contender.run(&workload.steps)));
+            hot_path.fill(&workload);
+            group.bench_function(name, |bencher| bencher.iter(|| hot_path.run(&workload.steps)));
         }
         group.finish();
     }

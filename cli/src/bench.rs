@@ -4,9 +4,10 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use allocheck_model::Policy;
-use allocheck_runner::bench::{Detail, Machine, OpKind, Race, Times, Workload};
-use allocheck_runner::{Purpose, SubjectName};
+use allocheck_model::{Bytes, Policy};
+use allocheck_runner::bench::{Detail, Machine, OpKind, Race, Times};
+use allocheck_runner::timing::Workload;
+use allocheck_runner::{Options, Purpose, SubjectName};
 use anyhow::Context;
 use clap::builder::PossibleValuesParser;
 use serde_json::{Value, json};
@@ -37,6 +38,9 @@ pub struct Args {
     /// Also time those that can be shared on 2 to this many threads
     #[arg(long, value_name = "N", default_value = "1")]
     threads: NonZero<u8>,
+    /// The most that cuda-async may hold of its card [default: a quarter of what is free, up to 8GiB]
+    #[arg(long, value_name = "SIZE")]
+    share: Option<Bytes>,
     /// How many times each is timed
     #[arg(long, value_name = "N", default_value = "7")]
     rounds: NonZero<u16>,
@@ -65,7 +69,8 @@ impl Args {
         for (subject, policy) in self.subjects.iter().zip(self.policy.iter().cycle()) {
             subject.value.can_follow(&policy.value)?;
         }
-        let loaded = self.subjects.iter().map(|subject| subject.value.load(Purpose::Check));
+        let options = Options { share: self.share, ..Purpose::Check.into() };
+        let loaded = self.subjects.iter().map(|subject| subject.value.load(options));
         let loaded = loaded.collect::<Result<Vec<_>, _>>()?;
 
         let (rounds, most_threads) =

@@ -1,22 +1,20 @@
 //! `allocheck gate`.
 
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 
+use allocheck_harness::CannotRun;
 use allocheck_lab::workloads;
 use allocheck_model::Policy;
 use allocheck_runner::SubjectName;
-use allocheck_runner::bench::Workload;
-use allocheck_runner::gate::{self, Findings, Side, Thresholds};
+use allocheck_runner::gate::{self, Gate, Side, Thresholds};
 use anyhow::ensure;
 use serde_json::json;
 
-use crate::check::{Checked, Effort};
+use crate::check::Effort;
 use crate::files;
 use crate::options::Typed;
-use crate::output::Outcome;
-
-/// Cases in the search for a difference, as a share of those in the campaign.
-const DIFFERENCE_SHARE: u64 = 8;
+use crate::output::{Outcome, interruption, spinner};
 
 /// Fail if a change made an allocator wrong, fatter or slower
 #[derive(clap::Args)]
@@ -57,7 +55,10 @@ fn percent(text: &str) -> anyhow::Result<f64> {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<Outcome> {
-        files::check_reports(&self.summary, &self.traces)?;
+        let libraries = [&self.old, &self.new].into_iter().filter_map(|side| side.value.file());
+        let inputs: Vec<_> =
+            self.traces.iter().cloned().chain(libraries.map(PathBuf::from)).collect();
+        files::check_reports(&self.summary, &inputs)?;
         let traces = self
             .traces
             .iter()
@@ -79,38 +80,33 @@ impl Args {
             same_placement: self.same_placement,
         };
 
-        let Checked { outcome: checked, failures, seed, cases, .. } =
-            self.effort.check(&self.new.text, &loaded[1], self.policy.as_ref())?;
-        let difference =
-            gate::shortest_difference(&sides, seed, (cases / DIFFERENCE_SHARE).clamp(200, 2_000))?;
-        let mut findings = Findings { failures, difference, ..Findings::default() };
-        for (name, trace) in traces.iter().cloned().chain(
-            workloads::catalogue()
-                .filter_map(|(name, _)| Some((name.to_owned(), workloads::named(name).ok()?))),
-        ) {
-            findings.memory.push(gate::memory(&sides, &name, &trace)?);
-        }
-        if findings.failures.is_empty() && findings.memory.iter().all(|row| row.violation.is_none())
-        {
-            let standard = Workload::STANDARD[..2].iter().filter_map(|name| Workload::named(name));
-            for workload in standard.chain(
-                traces.into_iter().filter_map(|(name, trace)| Workload::from_trace(&name, trace)),
-            ) {
-                findings.speed.push(gate::speed(&sides, &workload, thresholds)?);
-            }
-        }
+        let checked = self.effort.check(&self.new.text, &loaded[1], self.policy.as_ref())?;
+        let spinner = spinner("comparing");
+        let before_step = |step: &str| {
+            spinner.set_message(step.to_owned());
+            let goes_on = !interruption().load(Ordering::Relaxed);
+            goes_on
+                .then_some(())
+                .ok_or(CannotRun("interrupted before the gate had a verdict".into()))
+        };
+        let built_in = workloads::catalogue()
+            .filter_map(|(name, _)| Some((name.to_owned(), workloads::named(name).ok()?)))
+            .collect();
+        let gate = Gate { sides, thresholds, traces, built_in, before_step: &before_step };
+        let measured = gate.measure(checked.failures(), checked.seed, checked.report.cases)?;
+        let checked = checked.outcome();
 
-        let reasons = findings.reasons(thresholds);
+        let reasons = measured.reasons(thresholds);
         let page = gate::markdown(
-            &sides,
-            &findings,
+            &gate.sides,
+            &measured,
             &reasons,
             &anstream::adapter::strip_str(&checked.text).to_string(),
         );
         if let Some(path) = &self.summary {
             files::write(path, page.as_bytes())?;
         }
-        let difference = findings.difference.as_ref().map(|difference| {
+        let difference = measured.difference.as_ref().map(|difference| {
             let answers = difference.violation.answers.as_ref().map(|[old, new]| json!({"old": old, "new": new}));
             json!({"ops": difference.trace.ops.len(), "trace": difference.trace, "answers": answers})
         });
@@ -122,8 +118,8 @@ impl Args {
             "policy": self.policy.as_ref().map(|policy| &policy.text),
             "check": checked.json,
             "difference": difference,
-            "memory": findings.memory,
-            "speed": findings.speed,
+            "memory": measured.memory,
+            "speed": measured.speed,
         });
         Ok(Outcome { held: reasons.is_empty(), text: page, json })
     }

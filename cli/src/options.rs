@@ -2,7 +2,6 @@
 
 use std::num::NonZero;
 use std::str::FromStr;
-use std::time::Duration;
 
 use allocheck_model::Bytes;
 use allocheck_model::sim::DeviceSpec;
@@ -43,8 +42,8 @@ pub struct Place {
     #[arg(long, value_name = "N", default_value = "1")]
     threads: NonZero<u8>,
     /// How long one op of a foreign subject may take before it counts as a hang
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, default_value = "5s")]
-    timeout: Duration,
+    #[arg(long, value_name = "TIME", default_value_t = Options::USUAL_TIMEOUT.into())]
+    timeout: humantime::Duration,
 }
 
 impl Place {
@@ -55,7 +54,7 @@ impl Place {
     pub fn options(&self, purpose: Purpose) -> Options {
         Options {
             threads: self.threads(),
-            patience: self.timeout,
+            timeout: *self.timeout,
             device: self.device.value,
             share: self.share,
             ..purpose.into()
@@ -67,7 +66,10 @@ impl Place {
         let threads = (self.threads() > 1).then(|| format!("--threads={}", self.threads));
         let device = (self.device.value != DeviceName::Sim)
             .then(|| format!("--device={}", self.device.text));
-        threads.into_iter().chain(device).collect()
+        let share = self.share.map(|share| format!("--share={share}"));
+        let timeout = (*self.timeout != Options::USUAL_TIMEOUT)
+            .then(|| format!("--timeout={}", self.timeout));
+        [threads, device, share, timeout].into_iter().flatten().collect()
     }
 }
 

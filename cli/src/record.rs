@@ -7,7 +7,7 @@ use allocheck_lab::formats::{compressed_as, is_recordable, recording};
 use allocheck_model::Trace;
 use allocheck_model::sim::DeviceSpec;
 use allocheck_runner::Loaded;
-use anyhow::{Context, anyhow};
+use anyhow::{anyhow, bail};
 
 use crate::files;
 
@@ -19,7 +19,7 @@ pub fn save(path: &Path, subject: &str, loaded: &Loaded, mut trace: Trace) -> an
     trace.forget_answers();
     trace.setup.device.page = DeviceSpec::default().page;
     let transcript = loaded.subject.transcribe(&trace)?;
-    let card = loaded.card.as_ref().map(|card| card.name.as_str());
+    let card = loaded.subject.card().map(|card| card.name.as_str());
     let text = recording(&trace, &transcript, subject, card).map_err(|cause| anyhow!(cause))?;
     files::write(path, &compressed_as(path, text.into_bytes())?)
 }
@@ -38,5 +38,5 @@ pub fn long_case(plan: &Plan, seed: u64) -> anyhow::Result<Trace> {
             return Ok(trace);
         }
     }
-    None.context("no case of this seed is long enough to record")
+    bail!("no case of this seed is long enough to record")
 }

@@ -44,7 +44,9 @@ pub use check::{Check, Class, Violation};
 pub use failure::Failure;
 pub use generate::Plan;
 pub use reach::{Reach, Reached};
-pub use replay::{Course, Departure, Replay, Unchecked, Usage, replay, replay_without_model};
+pub use replay::{
+    Course, Departure, Replay, ReplayVerdict, Unchecked, Usage, replay, replay_without_model,
+};
 pub use session::{Live, Session};
 pub use subject::{CannotRun, Factory, InProcess, Run, Subject, trace_of};
 pub use transcript::{Answer, Transcript, transcribe};

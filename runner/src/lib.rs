@@ -4,11 +4,13 @@ pub mod bench;
 #[cfg(target_os = "linux")]
 mod foreign;
 pub mod gate;
-mod job;
+mod runner;
 pub mod saved;
 mod subjects;
+mod task;
+pub mod timing;
 
-pub use job::Runner;
+pub use runner::Runner;
 pub use subjects::card::{CardShare, DeviceName};
 pub use subjects::{Loaded, Options, Purpose, SubjectName, catalogue};
 

@@ -113,7 +113,10 @@ impl Args {
         };
         let subjects = self.subjects.iter().zip(subjects).map(|(name, loaded)| {
             let own = setup.policy.clone().filter(|_| loaded.plan.covers(setup));
-            (name.text.clone(), Contender::Subject(&*loaded.subject, own.or(loaded.usual_policy())))
+            (
+                name.text.clone(),
+                Contender::Subject(&loaded.subject, own.or(loaded.policy_in(setup, None))),
+            )
         });
         let policies = policies.into_iter().map(|(name, policy)| (name, Contender::Policy(policy)));
         policies.chain(subjects).collect()

@@ -144,3 +144,21 @@ fn fetch_under_pytorch_our_library_throws_pytorchs_errors() {
     shell.write("capture", "alloc 1 @s1\nalloc 7 @s1\nexpect oom\nalloc 1 @s1\nexpect ok");
     shell.json(0, &["replay", "capture", "--subject", "lib:caller.so:take,give"]);
 }
+
+#[test]
+fn a_gate_keeps_to_the_share() {
+    let shell = Shell::new();
+    shell.write("large.trace", "alloc 1GiB\nalloc 5GiB");
+    let gate = ["gate", "planted:no-merge-below", "planted:no-merge-below", "large.trace"];
+    let report = on_stand_in(&shell, 1, &[&gate[..], &["--share", "4GiB", "--seed", "1"]].concat());
+    assert_eq!(report["memory"][0]["ooms"][1], 1);
+    let command = report["check"]["failures"][0]["command"].as_str().unwrap();
+    assert!(command.ends_with("--device=cuda --share=4GiB"), "{command}");
+}
+
+#[test]
+fn a_workload_beyond_the_share_is_not_timed() {
+    let bench = ["bench", "cuda-async", "--workload", "live-1k", "--share", "1GiB"];
+    let output = Shell::new().command(&bench).env("ALLOCHECK_STAND_IN_CARD", "1").output().unwrap();
+    assert!(String::from_utf8(output.stderr).unwrap().contains("the share is 1024.00 MiB"));
+}

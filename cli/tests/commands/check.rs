@@ -89,3 +89,19 @@ fn bad_arguments_are_refused() {
     shell.refuses(&["check", "--shard", "3/2"], "I at most N");
     shell.refuses(&["check", "--cases", "0"], "--cases");
 }
+
+#[test]
+fn a_run_of_no_cases_is_no_pass() {
+    Shell::new().refuses(&["check", "--time", "0s"], "no case was run");
+    Shell::new().refuses(&["check", "--shard", "3/4", "--cases", "2"], "no case was run");
+}
+
+#[test]
+fn the_printed_command_repeats_the_failure() {
+    let shell = Shell::new();
+    let check = ["check", "planted:no-merge-below", "--seed", "1", "--out=-d", "--timeout", "2s"];
+    let report = shell.json(1, &check);
+    let words: Vec<_> = report["failures"][0]["command"].as_str().unwrap().split(' ').collect();
+    assert_eq!(words.last(), Some(&"--timeout=2s"));
+    assert_eq!(shell.json(1, &words[1..])["verdict"], "fail");
+}

@@ -54,3 +54,16 @@ fn more_memory_on_a_trace_fails_and_its_name_stays_text() {
     );
     shell.refuses(&["gate", "fast", "fast", "<b>|x", "--summary", "./<b>|x"], "input");
 }
+
+#[test]
+fn memory_is_compared_even_when_the_checks_run_on_threads() {
+    let report = gate(&Shell::new(), 0, &["fast-locked", "fast-locked", "--threads", "2"]);
+    assert!(report["memory"][0]["peak_reserved"][1].as_u64() > Some(0));
+}
+
+#[test]
+fn an_old_side_that_breaks_a_check_has_no_figures() {
+    let report = gate(&Shell::new(), 0, &["planted:no-merge-below", "planted:none"]);
+    let peaks = &report["memory"][0]["peak_reserved"];
+    assert!(peaks[0].is_null() && peaks[1].is_u64(), "{peaks}");
+}

@@ -7,6 +7,7 @@ mod check;
 #[cfg(target_os = "linux")]
 mod foreign;
 mod gate;
+mod outputs;
 #[cfg(target_os = "linux")]
 mod peers;
 mod replay;

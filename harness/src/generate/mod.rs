@@ -76,6 +76,12 @@ impl Plan {
         Plan { reconfigure: true, ..Plan::claiming(Family::ALL.map(Policy::plain)) }
     }
 
+    /// The same for a subject that can be given no setting and no limit.
+    #[must_use]
+    pub fn without_settings(self) -> Plan {
+        Plan { drawn: Vec::new(), limits: false, ..self }
+    }
+
     /// The settings that a case under `policy` may have.
     fn keys_under(&self, policy: &Policy) -> impl Iterator<Item = Key> {
         let has = |key: &Key| policy.family().rules().keys.contains(key);

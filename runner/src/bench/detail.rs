@@ -7,8 +7,7 @@ use allocheck_impls::{Basic, Fast};
 use allocheck_model::{AllocId, Op, PoolId, Setup};
 use serde::Serialize;
 
-use super::workload::Verb;
-use super::{Sample, Step, Workload};
+use crate::timing::{Sample, Step, Verb, Workload};
 
 /// What an op did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

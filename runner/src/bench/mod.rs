@@ -1,35 +1,19 @@
 //! Times allocators on the same ops, in alternating runs.
 
-mod contenders;
 mod detail;
-mod device;
 mod machine;
-mod timing;
-mod workload;
 
 use std::time::Duration;
 
 use allocheck_harness::CannotRun;
-use allocheck_model::{Bytes, GIB, Policy, Setup};
+use allocheck_model::Policy;
 use serde::Serialize;
 
-pub(crate) use contenders::contender;
-pub(crate) use contenders::through_the_trait;
-pub use contenders::{Contender, fast, fast_locked, offset_allocator};
 pub use detail::{Detail, KindTime, OpKind};
-pub use device::SharedDevice;
 pub use machine::Machine;
-pub use timing::{Sample, Timing};
-pub use workload::{Step, Workload};
 
 use crate::Loaded;
-
-/// The device that everything is timed on: roomy, and with streams that never keep anything waiting.
-pub fn setup(policy: Option<Policy>) -> Setup {
-    let mut setup = Setup { policy, ..Setup::default() };
-    (setup.device.capacity, setup.device.idle_streams) = (Bytes(1024 * GIB), true);
-    setup
-}
+use crate::timing::{Timing, Workload, setup};
 
 /// A subject, and the policy that it is told if it can be.
 pub type Entrant<'a> = (&'a Loaded, Option<Policy>);
@@ -51,7 +35,7 @@ pub struct Times(pub Vec<f64>);
 
 impl Times {
     /// The time that this share of the rounds stayed under.
-    pub fn quantile(&self, share: f64) -> f64 {
+    pub(crate) fn quantile(&self, share: f64) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
         sorted[((sorted.len() - 1) as f64 * share).round() as usize]
@@ -76,7 +60,14 @@ impl Times {
 impl Race {
     fn timing(&self, workload: &Workload) -> Timing {
         let (slice, threads) = (self.slice, self.threads);
-        Timing { policy: None, workload: workload.clone(), slice, threads, each_op: false }
+        Timing {
+            policy: None,
+            capacity: None,
+            workload: workload.clone(),
+            slice,
+            threads,
+            each_op: false,
+        }
     }
 
     /// Each subject's times; none for one that cannot be called from that many threads.

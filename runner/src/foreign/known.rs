@@ -146,8 +146,10 @@ impl History {
                 Op::Configure(conf) => {
                     let Ok(next) = policy.reconfigured(conf) else { continue };
                     let (before, after) = (policy.settings(), next.settings());
-                    history.max_split_came_late |=
-                        after.max_split != Settings::NO_MAX_SPLIT && after != before;
+                    // While expandable segments are on, even an oversize block is split.
+                    let splitting = |settings: &Settings| (settings.max_split, settings.expandable);
+                    history.max_split_came_late |= after.max_split != Settings::NO_MAX_SPLIT
+                        && splitting(after) != splitting(before);
                     history.expandable |= after.expandable;
                     policy = next;
                 }

@@ -1,13 +1,13 @@
 //! Foreign subjects, which run in worker processes so that a crash or a hang is a failure like any other.
 //!
-//! A worker is this binary again. It gets the subject ready once, and forks for each job, so every case
+//! A worker is this binary again. It gets the subject ready once, and forks for each task, so every case
 //! has fresh global state. The fork runs the whole case, device and checks included.
 
 mod journal;
 mod known;
-mod pool;
 mod supervisor;
 mod wire;
+mod workers;
 
 use allocheck_foreign::peers::{self, Bridge, Source};
 use allocheck_foreign::{Library, LibraryFile, LoadError, Program, exit, stand_in};
@@ -18,9 +18,9 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use supervisor::serve;
 
-use crate::job::Local;
 use crate::subjects::{Peer, card};
-use crate::{Loaded, Options, SubjectName, bench};
+use crate::task::Local;
+use crate::{Loaded, Options, SubjectName, timing};
 
 /// What a worker is to run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -54,7 +54,7 @@ pub(crate) fn load(
     options: Options,
     gpu: Option<u32>,
 ) -> Result<Loaded, CannotRun> {
-    let fixed = Plan { drawn: Vec::new(), limits: false, ..Plan::default() };
+    let fixed = Plan::default().without_settings();
     let bridged = |bridge: &Bridge| {
         let file =
             LibraryFile::read(&bridge.path, None).and_then(|file| file.with_names_in(&bridge.peer));
@@ -91,7 +91,7 @@ pub(crate) fn load(
     let loaded = match options.in_process {
         true => Loaded::new(foreign.prepare(gpu)?, plan, options),
         false => {
-            Loaded::new(pool::Workers::start((foreign, gpu), options.patience)?, plan, options)
+            Loaded::new(workers::Workers::start((foreign, gpu), options.timeout)?, plan, options)
         }
     };
     Ok(Loaded { budget, known: known.unwrap_or(loaded.known), ..loaded })
@@ -113,7 +113,7 @@ impl Foreign {
             Foreign::Program(command) => {
                 let allocators =
                     InProcess::new(move |setup, device| Program::start(&command, setup, device));
-                return Ok(Local { allocators, contenders: None });
+                return Ok(Local { allocators, hot_paths: None });
             }
             Foreign::Library(file) => {
                 stand_in::install(&file.cuda_names).map_err(cannot_run)?;
@@ -132,10 +132,10 @@ impl Foreign {
             library.unwrap_or_else(|error| exit::cannot_run(error)).configured(setup, device)
         };
         let open_for_timing = open.clone();
-        let contenders = move |setup: &Setup, mut device: bench::SharedDevice| {
+        let hot_paths = move |setup: &Setup, mut device: timing::SharedDevice| {
             stand_in::keep(Box::new(device.clone()));
-            bench::contender(open_for_timing(setup, &mut device), device)
+            timing::hot_path(open_for_timing(setup, &mut device), device)
         };
-        Ok(Local { allocators: InProcess::new(open), contenders: Some(Box::new(contenders)) })
+        Ok(Local { allocators: InProcess::new(open), hot_paths: Some(Box::new(hot_paths)) })
     }
 }

@@ -1,4 +1,4 @@
-//! A worker process: forks for each job, watches the fork, and makes a violation of its death.
+//! A worker process: forks for each task, watches the fork, and makes a violation of its death.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -21,7 +21,7 @@ use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, fork, setpgid};
 
 use super::journal::Journal;
 use super::{Assignment, wire};
-use crate::job::{Job, Local, Reply};
+use crate::task::{Local, Reply, Task};
 
 /// How often a case is looked at, in milliseconds.
 const TICK: u8 = 25;
@@ -74,27 +74,27 @@ pub(crate) fn serve() -> io::Result<()> {
 
 impl Supervisor {
     fn serve_one(&self) -> io::Result<()> {
-        let (patience, job): (Duration, Job) = wire::decode(&wire::receive(&self.socket)?)?;
+        let (timeout, task): (Duration, Task) = wire::decode(&wire::receive(&self.socket)?)?;
         self.journal.clear();
         self.chatter.set_len(0)?;
         let (results, writer) = io::pipe()?;
         #[allow(unsafe_code, reason = "a fork is what makes a case cheap")]
         // SAFETY: a worker has one thread.
         let ForkResult::Parent { child } = (unsafe { fork() })? else {
-            self.be_the_case(&job, writer)
+            self.be_the_case(&task, writer)
         };
         drop(writer);
         // Both sides do this, so that the group exists whichever runs first.
         let _ = setpgid(child, child);
-        let end = self.watch(child, &job, patience, results);
+        let end = self.watch(child, &task, timeout, results);
         let _ = (killpg(child, Signal::SIGKILL), waitpid(child, None));
         match end? {
             End::Replied(reply) => wire::send(&self.socket, &reply),
-            end => wire::send(&self.socket, &wire::encode(&self.post_mortem(&job, end))),
+            end => wire::send(&self.socket, &wire::encode(&self.post_mortem(&task, end))),
         }
     }
 
-    fn be_the_case(&self, job: &Job, results: impl Write) -> ! {
+    fn be_the_case(&self, task: &Task, results: impl Write) -> ! {
         let _ =
             (setpgid(Pid::from_raw(0), Pid::from_raw(0)), prctl::set_pdeathsig(Signal::SIGKILL));
         // Shrinking a crash would otherwise leave a core file for every try.
@@ -103,15 +103,15 @@ impl Supervisor {
         // SAFETY: it installs no handler.
         let _ = unsafe { signal(Signal::SIGSEGV, SigHandler::SigDfl) };
         pulse::report_to(&self.journal.pulse);
-        let reply = self.local.perform_watched(job, &mut |step, op| self.journal.note(step, op));
+        let reply = self.local.perform_watched(task, &mut |step, op| self.journal.note(step, op));
         exit::now(i32::from(wire::send(results, &wire::encode(&reply)).is_err()))
     }
 
     fn watch(
         &self,
         case: Pid,
-        job: &Job,
-        patience: Duration,
+        task: &Task,
+        timeout: Duration,
         mut results: impl Read + AsFd,
     ) -> io::Result<End> {
         let started = Instant::now();
@@ -136,16 +136,16 @@ impl Supervisor {
             if std::mem::replace(&mut pulse, self.journal.pulse.load(Relaxed)) != pulse {
                 last_beat = Instant::now();
             }
-            let patience = match job {
-                Job::Time(_) => PATIENCE_WHILE_TIMING,
-                _ if pulse == 0 => PATIENCE_AT_THE_START.max(patience),
-                _ => patience,
+            let timeout = match task {
+                Task::Time(_) => PATIENCE_WHILE_TIMING,
+                _ if pulse == 0 => PATIENCE_AT_THE_START.max(timeout),
+                _ => timeout,
             };
-            if last_beat.elapsed() > patience {
-                return Ok(End::Stuck(patience));
+            if last_beat.elapsed() > timeout {
+                return Ok(End::Stuck(timeout));
             }
             let is_alive = last_beat.elapsed() < Duration::from_millis(2 * u64::from(TICK));
-            if matches!(job, Job::Explore(..)) && started.elapsed() > LONGEST_CASE && is_alive {
+            if matches!(task, Task::Explore(..)) && started.elapsed() > LONGEST_CASE && is_alive {
                 return Ok(End::TooSlow);
             }
         }
@@ -173,7 +173,7 @@ impl Supervisor {
         lines[lines.len().saturating_sub(4)..].to_vec()
     }
 
-    fn post_mortem(&self, job: &Job, end: End) -> Result<Reply, CannotRun> {
+    fn post_mortem(&self, task: &Task, end: End) -> Result<Reply, CannotRun> {
         let (step, mut words) = (self.journal.step.load(Relaxed), self.last_words());
         let mut run = Run { ops: step as u64, ..Run::default() };
         let lacks_a_symbol = words.last().is_some_and(|line| line.contains("undefined symbol"));
@@ -193,20 +193,20 @@ impl Supervisor {
             End::Died(WaitStatus::Signaled(_, signal, _)) => {
                 (Check::Crash, format!("it was killed by {signal}"))
             }
-            End::Stuck(patience) => (Check::Hang, format!("one op took more than {patience:?}")),
+            End::Stuck(timeout) => (Check::Hang, format!("one op took more than {timeout:?}")),
             _ => {
                 run.reach.cut_short = 1;
                 return Ok(Reply::Run(run.into()));
             }
         };
         words.insert(0, what);
-        let step = if let Job::Threaded(trace, _) = job {
+        let step = if let Task::Threaded(trace, _) = task {
             trace.ops.len().saturating_sub(1)
         } else {
             step
         };
         run.violation = Some(Violation { step, ..*check.broken(words.join("\n    ")) });
-        if let Job::Explore(plan, tape) = job {
+        if let Task::Explore(plan, tape) = task {
             run.trace = Some(Trace::new(generate::setup_of(plan, tape), self.journal.ops()));
         }
         Ok(Reply::Run(run.into()))

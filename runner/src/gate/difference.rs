@@ -7,7 +7,7 @@ use allocheck_harness::{Answer, Campaign, CannotRun, Check, Failure, Plan, Viola
 use allocheck_model::policy::Key;
 use allocheck_model::{DriverCall, Op, Trace};
 
-use super::Side;
+use super::{Gate, Side};
 
 /// Longer cases add little to a search for something short.
 const LONGEST_TAPE: usize = 5_000;
@@ -60,11 +60,8 @@ fn difference(sides: &[Side; 2], trace: &Trace) -> Result<Option<Violation>, Can
 
 /// Tries `cases` cases of requests, frees, uses and flushes, on the settings that both sides have. They
 /// come first with none: those are the differences that matter to everyone.
-pub fn shortest_difference(
-    sides: &[Side; 2],
-    seed: u64,
-    cases: u64,
-) -> Result<Option<Failure>, CannotRun> {
+pub(super) fn shortest(gate: &Gate, seed: u64, cases: u64) -> Result<Option<Failure>, CannotRun> {
+    let sides = &gate.sides;
     let has = |side: &Side, key: &Key| {
         side.loaded.plan.drawn.contains(key)
             && side.policy.as_ref().is_some_and(|p| p.family().rules().keys.contains(key))
@@ -72,7 +69,12 @@ pub fn shortest_difference(
     let mut common = sides[1].loaded.plan.drawn.clone();
     common.retain(|key| sides.iter().all(|side| has(side, key)));
     let limits = sides.iter().all(|side| side.loaded.plan.limits && side.policy.is_some());
-    let base = Plan { limits, ..Plan::claiming([sides[1].policy.clone().unwrap_or_default()]) };
+    let largest_device = sides[1].loaded.plan.largest_device;
+    let base = Plan {
+        limits,
+        largest_device,
+        ..Plan::claiming([sides[1].policy.clone().unwrap_or_default()])
+    };
     let campaign = Campaign { seed, ..Campaign::default() };
 
     for (drawn, with_pools) in [(Vec::new(), false), (common, true)] {
@@ -81,6 +83,7 @@ pub fn shortest_difference(
             .map(|case| campaign.tape(case))
             .filter(|tape| tape.len() <= LONGEST_TAPE)
         {
+            (gate.before_step)("looking for a difference")?;
             let mut trace = trace_of(&plan, &tape)?;
             if !with_pools {
                 trace.ops.retain_mut(without_pools);

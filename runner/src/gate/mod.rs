@@ -6,15 +6,21 @@ mod summary;
 
 use std::time::Duration;
 
-use allocheck_harness::{CannotRun, Failure, Subject};
+use allocheck_harness::{CannotRun, Failure, Replay};
 use allocheck_model::{Bytes, Policy, Trace};
 use serde::Serialize;
 
-pub use difference::shortest_difference;
 pub use summary::markdown;
 
 use crate::Loaded;
-use crate::bench::{Race, Times, Workload};
+use crate::bench::{Race, Times};
+use crate::timing::Workload;
+
+/// The search for a difference gets one case for this many of the campaign's.
+const DIFFERENCE_SHARE: u64 = 8;
+
+/// The standard workloads that are quick enough to time on any subject.
+const TIMED: [&str; 2] = ["same-size", "live-1k"];
 
 /// One side of the gate.
 pub struct Side<'a> {
@@ -29,14 +35,9 @@ pub struct Side<'a> {
 impl Side<'_> {
     /// The trace under this side's policy, with the trace's settings if it has them.
     fn own_version_of(&self, trace: &Trace) -> Trace {
-        let conf = trace.setup.policy.as_ref().map(Policy::conf).filter(|conf| !conf.is_empty());
-        let with_settings = |own: &Policy| Policy::new(own.family(), &conf.clone()?).ok();
         let mut own = trace.clone();
         own.forget_answers();
-        own.setup.policy = self
-            .policy
-            .as_ref()
-            .map(|policy| with_settings(policy).unwrap_or_else(|| policy.clone()));
+        own.setup.policy = self.loaded.policy_in(&trace.setup, self.policy.as_ref());
         own.setup.limit = own.setup.limit.filter(|_| self.loaded.plan.limits);
         own
     }
@@ -58,11 +59,11 @@ pub struct Thresholds {
 pub struct MemoryRow {
     /// The trace's name.
     pub trace: String,
-    /// Peak reserved, old and new.
-    pub peak_reserved: [Bytes; 2],
-    /// Failed requests, old and new.
-    pub ooms: [u64; 2],
-    /// The check that the new side broke on it.
+    /// Peak reserved, old and new. A side that broke a check has no figures.
+    pub peak_reserved: [Option<Bytes>; 2],
+    /// How often a request, a library or another process went without memory, old and new.
+    pub ooms: [Option<u64>; 2],
+    /// The check that the new side broke on it, unless that is a listed fault.
     pub violation: Option<String>,
 }
 
@@ -81,7 +82,7 @@ pub struct SpeedRow {
 
 /// All that the gate measured.
 #[derive(Debug, Default)]
-pub struct Findings {
+pub struct Measured {
     /// The checks that the new side failed.
     pub failures: Vec<Failure>,
     /// The shortest trace that was found on which the sides differ.
@@ -92,27 +93,73 @@ pub struct Findings {
     pub speed: Vec<SpeedRow>,
 }
 
+/// The comparison of two subjects.
+pub struct Gate<'a> {
+    /// Old and new.
+    pub sides: [Side<'a>; 2],
+    /// What is let through.
+    pub thresholds: Thresholds,
+    /// The user's traces, by name, which memory and speed are compared on.
+    pub traces: Vec<(String, Trace)>,
+    /// More of them, for memory alone.
+    pub built_in: Vec<(String, Trace)>,
+    /// Is told what comes next, and ends the gate if it gives an error.
+    pub before_step: &'a dyn Fn(&str) -> Result<(), CannotRun>,
+}
+
+impl Gate<'_> {
+    /// Compares the sides, once the new one has had its campaign of `cases` cases.
+    pub fn measure(
+        &self,
+        failures: Vec<Failure>,
+        seed: u64,
+        cases: u64,
+    ) -> Result<Measured, CannotRun> {
+        let cases = (cases / DIFFERENCE_SHARE).clamp(200, 2_000);
+        let difference = difference::shortest(self, seed, cases)?;
+        let mut measured = Measured { failures, difference, ..Measured::default() };
+        for (name, trace) in self.traces.iter().chain(&self.built_in) {
+            (self.before_step)(&format!("memory on {name}"))?;
+            measured.memory.push(memory(&self.sides, name, trace)?);
+        }
+        if !measured.failures.is_empty()
+            || measured.memory.iter().any(|row| row.violation.is_some())
+        {
+            return Ok(measured);
+        }
+        let standard = TIMED.into_iter().filter_map(Workload::named);
+        let own = self
+            .traces
+            .iter()
+            .filter_map(|(name, trace)| Workload::from_trace(name, trace.clone()));
+        for workload in standard.chain(own) {
+            (self.before_step)(&format!("speed on {}", workload.name))?;
+            measured.speed.push(speed(&self.sides, &workload, self.thresholds)?);
+        }
+        Ok(measured)
+    }
+}
+
 /// Runs a trace on both sides.
-pub fn memory(sides: &[Side; 2], name: &str, trace: &Trace) -> Result<MemoryRow, CannotRun> {
+fn memory(sides: &[Side; 2], name: &str, trace: &Trace) -> Result<MemoryRow, CannotRun> {
     let [old, new] = sides.each_ref().map(|side| {
         let trace = side.own_version_of(trace);
-        let mut replay = side.loaded.subject.replay(&trace)?;
-        replay.run.violation.take_if(|violation| (side.loaded.known)(violation, &trace).is_some());
-        Ok::<_, CannotRun>(replay)
+        side.loaded.subject.replay_on_one_thread(&trace).map(|replay| (replay, trace))
     });
-    let (old, new) = (old?, new?);
-    // An old side that broke has no figures to be held to.
-    let old = if old.run.violation.is_some() { &new } else { &old };
+    let ((old, _), (new, trace)) = (old?, new?);
+    let sound = [&old, &new].map(|replay| replay.run.violation.is_none().then_some(replay));
+    let unlisted =
+        new.run.violation.as_ref().filter(|v| (sides[1].loaded.known)(v, &trace).is_none());
     Ok(MemoryRow {
         trace: name.to_owned(),
-        peak_reserved: [old.peak.reserved, new.peak.reserved],
-        ooms: [old.ooms, new.ooms],
-        violation: new.run.violation.as_ref().map(ToString::to_string),
+        peak_reserved: sound.map(|replay| Some(replay?.peak.reserved)),
+        ooms: sound.map(|replay| replay.map(Replay::failures)),
+        violation: unlisted.map(ToString::to_string),
     })
 }
 
 /// Times both sides in turn. What looks slower is timed again at greater length, and must look so again.
-pub fn speed(
+fn speed(
     sides: &[Side; 2],
     workload: &Workload,
     thresholds: Thresholds,
@@ -138,7 +185,25 @@ pub fn speed(
     }
 }
 
-impl Findings {
+impl MemoryRow {
+    fn reason(&self, thresholds: Thresholds) -> Option<String> {
+        let MemoryRow { trace, peak_reserved: [old, new], ooms, violation } = self;
+        if let Some(violation) = violation {
+            return Some(format!("a check fails on {trace}: {violation}"));
+        }
+        let (old, new, old_ooms, new_ooms) = ((*old)?, (*new)?, ooms[0]?, ooms[1]?);
+        if new_ooms > old_ooms {
+            return Some(format!(
+                "out-of-memory errors on {trace} rose from {old_ooms} to {new_ooms}"
+            ));
+        }
+        let grew = new_ooms == old_ooms && new.0 as f64 > old.0 as f64 * (1.0 + thresholds.memory);
+        let [old, new] = [old, new].map(Bytes::approximate);
+        grew.then(|| format!("peak reserved memory on {trace} grew from {old} to {new}"))
+    }
+}
+
+impl Measured {
     /// Why the gate fails; nothing if it passes.
     pub fn reasons(&self, thresholds: Thresholds) -> Vec<String> {
         let mut reasons = Vec::new();
@@ -149,20 +214,7 @@ impl Findings {
         if let Some(difference) = self.difference.as_ref().filter(|_| thresholds.same_placement) {
             reasons.push(format!("placement differs in {} ops", difference.trace.ops.len()));
         }
-        for MemoryRow { trace, peak_reserved: [old, new], ooms, violation } in &self.memory {
-            if let Some(violation) = violation {
-                reasons.push(format!("a check fails on {trace}: {violation}"));
-            } else if ooms[1] > ooms[0] {
-                reasons.push(format!(
-                    "out-of-memory errors on {trace} rose from {} to {}",
-                    ooms[0], ooms[1]
-                ));
-            } else if ooms[1] == ooms[0] && new.0 as f64 > old.0 as f64 * (1.0 + thresholds.memory)
-            {
-                let [old, new] = [old, new].map(|size| size.approximate());
-                reasons.push(format!("peak reserved memory on {trace} grew from {old} to {new}"));
-            }
-        }
+        reasons.extend(self.memory.iter().filter_map(|row| row.reason(thresholds)));
         for row in self.speed.iter().filter(|row| row.ratio_at_least > 1.0 + thresholds.slowdown) {
             reasons.push(format!("an op on {} is {:.2} times slower", row.workload, row.ratio));
         }

@@ -1,8 +1,9 @@
 //! The gate's result in Markdown, which reads as well in a terminal as on a pull request.
 
 use allocheck_harness::Failure;
+use allocheck_model::Bytes;
 
-use super::{Findings, MemoryRow, Side, SpeedRow};
+use super::{Measured, MemoryRow, Side, SpeedRow};
 
 /// A user's text, with nothing in it that Markdown or HTML would act on.
 fn text(raw: &str) -> String {
@@ -36,7 +37,7 @@ fn difference(sides: &[Side; 2], Failure { violation, trace, .. }: &Failure) -> 
 /// The summary. `checked` says what the new side's campaign ran.
 pub fn markdown(
     sides: &[Side; 2],
-    findings: &Findings,
+    measured: &Measured,
     reasons: &[String],
     checked: &str,
 ) -> String {
@@ -50,28 +51,27 @@ pub fn markdown(
     page += &indented(checked);
 
     page += "\n### Behaviour\n\n";
-    page += &findings
+    page += &measured
         .difference
         .as_ref()
         .map_or("No difference was found.\n".to_owned(), |found| difference(sides, found));
 
     page += "\n### Peak reserved\n\n| Trace | Old | New | Change | OOMs |\n|---|--:|--:|--:|--:|\n";
-    for MemoryRow { trace, peak_reserved: [old, new], ooms, .. } in &findings.memory {
-        let change = 100.0 * (new.0 as f64 - old.0 as f64) / old.0.max(1) as f64;
-        let [old, new] = [old, new].map(|size| size.approximate());
-        page += &format!(
-            "| {} | {old} | {new} | {change:+.1}% | {} → {} |\n",
-            text(trace),
-            ooms[0],
-            ooms[1]
-        );
+    for MemoryRow { trace, peak_reserved: [old, new], ooms, .. } in &measured.memory {
+        let change = old.zip(*new).map_or("skipped".to_owned(), |(old, new)| {
+            format!("{:+.1}%", 100.0 * (new.0 as f64 - old.0 as f64) / old.0.max(1) as f64)
+        });
+        let [old, new] =
+            [old, new].map(|size| size.map_or("fails a check".into(), Bytes::approximate));
+        let [before, after] = ooms.map(|count| count.map_or("-".into(), |count| count.to_string()));
+        page += &format!("| {} | {old} | {new} | {change} | {before} → {after} |\n", text(trace));
     }
 
-    if findings.speed.is_empty() {
+    if measured.speed.is_empty() {
         return page + "\n### Speed\n\nSkipped, since a check has failed.\n";
     }
     page += "\n### Speed\n\n| Workload | Old ns/op | New ns/op | Ratio | At least |\n|---|--:|--:|--:|--:|\n";
-    for SpeedRow { workload, ns_per_op: [old, new], ratio, ratio_at_least } in &findings.speed {
+    for SpeedRow { workload, ns_per_op: [old, new], ratio, ratio_at_least } in &measured.speed {
         page += &format!(
             "| {} | {old:.1} | {new:.1} | {ratio:.2} | {ratio_at_least:.2} |\n",
             text(workload)

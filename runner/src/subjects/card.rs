@@ -10,7 +10,7 @@ use allocheck_model::trace::{Expect, Expectation};
 use allocheck_model::{Bytes, Device, GIB, Trace};
 use serde::{Deserialize, Serialize};
 
-use crate::job::Local;
+use crate::task::Local;
 
 /// Unless told otherwise, a run keeps to this part of what is free, and to no more than this.
 const USUAL_SHARE: (u64, Bytes) = (4, Bytes(8 * GIB));
@@ -60,7 +60,7 @@ pub(crate) fn load_driver(cuda_names: &BTreeSet<String>) -> Result<(), CannotRun
     #[cfg(target_os = "linux")]
     if std::env::var_os(STAND_IN_VARIABLE).is_some() {
         use allocheck_foreign::stand_in;
-        stand_in::keep(Box::new(crate::bench::SharedDevice::new(&crate::bench::setup(None))));
+        stand_in::keep(Box::new(crate::timing::SharedDevice::new(&crate::timing::setup(None))));
         stand_in::install(cuda_names).map_err(|error| CannotRun(error.0))?;
     }
     allocheck_cuda::load_driver().map_err(|error| CannotRun(error.to_string()))
@@ -113,5 +113,5 @@ pub(crate) fn on_card(local: Local, gpu: Option<u32>) -> Local {
         let done = move |card| idle.lock().expect("nothing panics with it in hand").push(card);
         OnCard::new(card, device, |device| local.allocators.factory()(setup, device), report, done)
     });
-    Local { allocators, contenders: local.contenders }
+    Local { allocators, hot_paths: local.hot_paths }
 }

@@ -11,8 +11,9 @@ use allocheck_model::{Allocator, Bytes, Policy, Setup, Trace};
 use super::SubjectName;
 use super::card::{CardShare, DeviceName, on_card};
 use super::sub_allocator::OffsetAllocator;
-use crate::bench;
-use crate::job::{Host, Local, MakeContender, Runner};
+use crate::Runner;
+use crate::task::{Host, Local, MakeHotPath};
+use crate::timing;
 
 /// What a subject is loaded for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,17 +34,22 @@ pub struct Options {
     /// Whether foreign code runs in this process, where a debugger sees it. Then it gets one case only.
     pub in_process: bool,
     /// How long one op of a foreign subject may take.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// What is underneath it.
     pub device: DeviceName,
     /// The most that it may hold of a card, if not the usual share.
     pub share: Option<Bytes>,
 }
 
+impl Options {
+    /// How long one op may take unless the user says.
+    pub const USUAL_TIMEOUT: Duration = Duration::from_secs(5);
+}
+
 impl From<Purpose> for Options {
     fn from(purpose: Purpose) -> Options {
-        let (patience, device) = (Duration::from_secs(5), DeviceName::Sim);
-        Options { purpose, threads: 1, in_process: false, patience, device, share: None }
+        let (timeout, device) = (Options::USUAL_TIMEOUT, DeviceName::Sim);
+        Options { purpose, threads: 1, in_process: false, timeout, device, share: None }
     }
 }
 
@@ -53,27 +59,19 @@ pub(crate) type Known = dyn Fn(&Violation, &Trace) -> Option<&'static str> + Syn
 /// A subject that is ready to run.
 pub struct Loaded {
     /// What runs the cases.
-    pub subject: Box<Runner>,
+    pub subject: Runner,
     /// The cases that it gets when no policy is named.
     pub plan: Plan,
     /// A budget that takes it seconds, not minutes.
     pub budget: Budget,
     /// Its listed faults.
     pub known: Box<Known>,
-    /// The card that it is on.
-    pub card: Option<CardShare>,
 }
 
 impl Loaded {
     pub(crate) fn new(host: impl Host + 'static, plan: Plan, options: Options) -> Loaded {
-        let subject = Box::new(Runner { host: Box::new(host), threads: options.threads });
-        Loaded {
-            subject,
-            plan,
-            budget: Campaign::default().budget,
-            known: Box::new(|_, _| None),
-            card: None,
-        }
+        let subject = Runner { host: Box::new(host), threads: options.threads, card: None };
+        Loaded { subject, plan, budget: Campaign::default().budget, known: Box::new(|_, _| None) }
     }
 
     /// Its plan, with the policies that the user named in place of its own.
@@ -84,6 +82,14 @@ impl Loaded {
         let reconfigure =
             self.plan.reconfigure && policies.iter().all(|p| p.named().next().is_none());
         Plan { policies: policies.to_vec(), unclaimed_too, reconfigure, ..self.plan.clone() }
+    }
+
+    /// The policy that it follows in a trace: `claimed` or else its usual one, with the trace's settings
+    /// if that policy has them.
+    pub fn policy_in(&self, setup: &Setup, claimed: Option<&Policy>) -> Option<Policy> {
+        let own = claimed.cloned().or_else(|| self.usual_policy())?;
+        let conf = setup.policy.as_ref().map(Policy::conf).filter(|conf| !conf.is_empty());
+        Some(conf.and_then(|conf| Policy::new(own.family(), &conf).ok()).unwrap_or(own))
     }
 
     /// The policy that it follows in a trace that names none.
@@ -121,21 +127,22 @@ impl SubjectName {
         let mut loaded = self.load_on(options, Some(gpu))?;
         loaded.plan.largest_device = card.share;
         // A case in a worker pays for a context of its own.
-        let cases = if loaded.budget == Campaign::default().budget { 1_000 } else { 100 };
-        Ok(Loaded { card: Some(card), budget: Budget::Cases(cases), ..loaded })
+        loaded.budget = Budget::Cases(if self.is_foreign() { 100 } else { 1_000 });
+        loaded.subject.card = Some(card);
+        Ok(loaded)
     }
 
     fn load_on(&self, options: Options, gpu: Option<u32>) -> Result<Loaded, CannotRun> {
         let mut plan = Plan::every_policy();
-        let (allocators, contenders): (_, Option<Box<MakeContender>>) = match *self {
+        let (allocators, hot_paths): (_, Option<Box<MakeHotPath>>) = match *self {
             SubjectName::Fast if options.purpose == Purpose::Replay => {
                 (InProcess::new(|setup, _| Fast::<Full>::new(setup)), None)
             }
             SubjectName::Fast => {
-                (InProcess::new(|setup, _| Fast::<Basic>::new(setup)), Some(Box::new(bench::fast)))
+                (InProcess::new(|setup, _| Fast::<Basic>::new(setup)), Some(Box::new(timing::fast)))
             }
             SubjectName::FastLocked => {
-                (InProcess::new(|setup, _| Locked::new(setup)), Some(Box::new(bench::fast_locked)))
+                (InProcess::new(|setup, _| Locked::new(setup)), Some(Box::new(timing::fast_locked)))
             }
             SubjectName::Model => (InProcess::boxed(|setup, _| model_of(setup)), None),
             SubjectName::Planted(bug) => {
@@ -143,18 +150,14 @@ impl SubjectName {
                 (bug.subject(), None)
             }
             SubjectName::OffsetAllocator => {
-                plan = Plan {
-                    drawn: Vec::new(),
-                    limits: false,
-                    ..Plan::claiming("tlsf".parse().ok())
-                };
+                plan = Plan::claiming("tlsf".parse().ok()).without_settings();
                 (
                     InProcess::new(|setup, _| OffsetAllocator::new(setup)),
-                    Some(Box::new(bench::offset_allocator)),
+                    Some(Box::new(timing::offset_allocator)),
                 )
             }
             SubjectName::CudaAsync => {
-                plan = Plan { drawn: Vec::new(), limits: false, ..Plan::default() };
+                plan = Plan::default().without_settings();
                 let pool = move |setup: &Setup| {
                     let pool = DriverPool::open(gpu.unwrap_or_default(), setup);
                     pool.unwrap_or_else(|error| {
@@ -162,7 +165,7 @@ impl SubjectName {
                     })
                 };
                 let timed = move |setup: &Setup, device| {
-                    bench::contender(Box::new(pool(setup)) as Box<dyn Allocator>, device)
+                    timing::hot_path(Box::new(pool(setup)) as Box<dyn Allocator>, device)
                 };
                 (InProcess::new(move |setup, _| pool(setup)), Some(Box::new(timed)))
             }
@@ -171,7 +174,7 @@ impl SubjectName {
             #[cfg(not(target_os = "linux"))]
             _ => return Err(CannotRun("foreign allocators can only be run on Linux".into())),
         };
-        let loaded = Loaded::new(on_card(Local { allocators, contenders }, gpu), plan, options);
+        let loaded = Loaded::new(on_card(Local { allocators, hot_paths }, gpu), plan, options);
         Ok(if options.threads > 1 {
             Loaded { budget: Budget::Cases(3_000), ..loaded }
         } else {

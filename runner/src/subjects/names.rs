@@ -32,6 +32,19 @@ pub enum SubjectName {
     Rmm(Peer),
 }
 
+impl SubjectName {
+    /// Whether it is other people's code, which runs in a worker.
+    pub(crate) fn is_foreign(&self) -> bool {
+        use SubjectName::{Library, Program, Rmm, Torch};
+        matches!(self, Library(..) | Program(_) | Torch(_) | Rmm(_))
+    }
+
+    /// The file that holds its code, if the user named one.
+    pub fn file(&self) -> Option<&Path> {
+        if let SubjectName::Library(path, _) = self { Some(path) } else { None }
+    }
+}
+
 /// Which copy of a real allocator is meant.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Peer {

@@ -10,7 +10,7 @@ use super::workload::Verb;
 use super::{SharedDevice, Step, Workload};
 
 /// An allocator with its slots.
-pub trait Contender {
+pub trait HotPath {
     /// Makes the workload's slots, and fills them.
     fn fill(&mut self, workload: &Workload);
     /// Runs some of the workload's steps.
@@ -19,7 +19,7 @@ pub trait Contender {
     fn twin(&self) -> Option<Box<Twin>>;
 }
 
-type Twin = dyn FnOnce() -> Box<dyn Contender> + Send;
+type Twin = dyn FnOnce() -> Box<dyn HotPath> + Send;
 
 /// The calls that are timed.
 pub(crate) trait Timed: Sized + 'static {
@@ -44,11 +44,11 @@ struct Slotted<A: Timed> {
     slots: Vec<A::Token>,
 }
 
-pub(crate) fn contender(allocator: impl Timed, device: SharedDevice) -> Box<dyn Contender> {
+pub(crate) fn hot_path(allocator: impl Timed, device: SharedDevice) -> Box<dyn HotPath> {
     Box::new(Slotted { allocator, device, slots: Vec::new() })
 }
 
-impl<A: Timed> Contender for Slotted<A> {
+impl<A: Timed> HotPath for Slotted<A> {
     fn fill(&mut self, workload: &Workload) {
         self.allocator.make_room_for(workload.slots);
         self.slots = vec![A::NOTHING; workload.slots];
@@ -86,7 +86,7 @@ fn rare_step<A: Timed>(allocator: &mut A, device: &mut dyn Device, token: A::Tok
 
 impl Step {
     #[inline]
-    pub(super) fn request(self) -> Request {
+    pub(crate) fn request(self) -> Request {
         Request::new(Bytes(self.size), StreamId(self.stream.into()))
     }
 }
@@ -140,7 +140,7 @@ impl Timed for Locked {
 
     fn twin(&self, device: SharedDevice) -> Option<Box<Twin>> {
         let same = self.clone();
-        Some(Box::new(|| contender(same, device)))
+        Some(Box::new(|| hot_path(same, device)))
     }
 }
 
@@ -199,7 +199,7 @@ impl Timed for allocheck_foreign::Library {
 
     fn twin(&self, device: SharedDevice) -> Option<Box<Twin>> {
         let same = *self;
-        Some(Box::new(move || contender(same, device)))
+        Some(Box::new(move || hot_path(same, device)))
     }
 }
 
@@ -231,24 +231,24 @@ impl Timed for Box<dyn Allocator> {
 }
 
 /// The fast allocator, freed by handle.
-pub fn fast(setup: &Setup, device: SharedDevice) -> Box<dyn Contender> {
-    contender(Fast::<Basic>::new(setup), device)
+pub fn fast(setup: &Setup, device: SharedDevice) -> Box<dyn HotPath> {
+    hot_path(Fast::<Basic>::new(setup), device)
 }
 
 /// The fast allocator under PyTorch's contract.
-pub fn fast_locked(setup: &Setup, device: SharedDevice) -> Box<dyn Contender> {
-    contender(Locked::new(setup), device)
+pub fn fast_locked(setup: &Setup, device: SharedDevice) -> Box<dyn HotPath> {
+    hot_path(Locked::new(setup), device)
 }
 
 /// The offset-allocator crate.
-pub fn offset_allocator(_: &Setup, device: SharedDevice) -> Box<dyn Contender> {
-    contender(offset_allocator::Allocator::with_max_allocs(1, 2), device)
+pub fn offset_allocator(_: &Setup, device: SharedDevice) -> Box<dyn HotPath> {
+    hot_path(offset_allocator::Allocator::with_max_allocs(1, 2), device)
 }
 
 pub(crate) fn through_the_trait(
     new: &Factory,
     setup: &Setup,
     mut device: SharedDevice,
-) -> Box<dyn Contender> {
-    contender(new(setup, &mut device), device)
+) -> Box<dyn HotPath> {
+    hot_path(new(setup, &mut device), device)
 }

@@ -15,15 +15,15 @@ use serde::de::DeserializeOwned;
 
 use super::{Assignment, wire};
 use crate::WORKER_ARGUMENT;
-use crate::job::{Host, Job, Reply};
+use crate::task::{Host, Reply, Task};
 
-/// Once a subject has hung, an op gets this share of the usual patience, or shrinking would take all day.
+/// Once a subject has hung, an op gets this share of the usual timeout, or shrinking would take all day.
 const IMPATIENCE: u32 = 20;
 
-/// As many workers as there have been jobs at once.
+/// As many workers as there have been tasks at once.
 pub(super) struct Workers {
     assignment: Assignment,
-    patience: Duration,
+    timeout: Duration,
     has_hung: AtomicBool,
     idle: Mutex<Vec<Worker>>,
 }
@@ -73,21 +73,21 @@ impl Drop for Worker {
 
 impl Workers {
     /// Starts the first worker, so that a subject that cannot be loaded is found out at once.
-    pub fn start(assignment: Assignment, patience: Duration) -> Result<Workers, CannotRun> {
+    pub fn start(assignment: Assignment, timeout: Duration) -> Result<Workers, CannotRun> {
         let idle = Mutex::new(vec![Worker::start(&assignment)?]);
-        Ok(Workers { assignment, patience, has_hung: AtomicBool::new(false), idle })
+        Ok(Workers { assignment, timeout, has_hung: AtomicBool::new(false), idle })
     }
 }
 
 impl Host for Workers {
-    fn perform(&self, job: &Job) -> Result<Reply, CannotRun> {
+    fn perform(&self, task: &Task) -> Result<Reply, CannotRun> {
         let idle = || self.idle.lock().expect("nothing panics with the list in hand");
         let worker = idle().pop();
         let worker = worker.map_or_else(|| Worker::start(&self.assignment), Ok)?;
-        let is_shrinking_a_hang = matches!(job, Job::Replay(_)) && self.has_hung.load(Relaxed);
-        let patience = self.patience / if is_shrinking_a_hang { IMPATIENCE } else { 1 };
-        let reply = worker.ask(&(patience, job))?;
-        if let (Job::Explore(..), Reply::Run(run)) = (job, &reply) {
+        let is_shrinking_a_hang = matches!(task, Task::Replay(_)) && self.has_hung.load(Relaxed);
+        let timeout = self.timeout / if is_shrinking_a_hang { IMPATIENCE } else { 1 };
+        let reply = worker.ask(&(timeout, task))?;
+        if let (Task::Explore(..), Reply::Run(run)) = (task, &reply) {
             self.has_hung.fetch_or(run.violation_of(Check::Hang).is_some(), Relaxed);
         }
         idle().push(worker);

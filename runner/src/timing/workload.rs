@@ -1,6 +1,6 @@
 //! The ops that are timed.
 
-use allocheck_model::{MIB, Op, Trace};
+use allocheck_model::{Bytes, MIB, Op, Trace};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ const PASS: usize = 1_000_000;
 
 /// What a step does to its slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Verb {
+pub(crate) enum Verb {
     Alloc,
     Free,
     Use,
@@ -19,10 +19,10 @@ pub(super) enum Verb {
 /// One op, with all that any allocator's call needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Step {
-    pub(super) size: u64,
-    pub(super) slot: u32,
-    pub(super) stream: u16,
-    pub(super) verb: Verb,
+    pub(crate) size: u64,
+    pub(crate) slot: u32,
+    pub(crate) stream: u16,
+    pub(crate) verb: Verb,
 }
 
 /// Steps that can be run again and again, once `fill` has been.
@@ -56,6 +56,20 @@ impl Workload {
             _ => return None,
         };
         Some(Workload::churn(name, slots, sizes, streams))
+    }
+
+    /// The most that its live blocks ask for at once.
+    pub(crate) fn peak_requested(&self) -> Bytes {
+        let (mut live, mut peak) = (0u128, 0);
+        for step in self.fill.iter().chain(&self.steps) {
+            match step.verb {
+                Verb::Alloc => live += u128::from(step.size),
+                Verb::Free => live -= u128::from(step.size),
+                Verb::Use | Verb::EmptyCache => {}
+            }
+            peak = peak.max(live);
+        }
+        Bytes(peak.try_into().unwrap_or(u64::MAX))
     }
 
     /// Fills the slots, then frees a random one and fills it again, with log-uniform sizes. With several

@@ -1,40 +1,57 @@
 //! One timed run of one allocator, in whatever process that lives.
 
+mod device;
+mod hot_paths;
+mod workload;
+
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
-use allocheck_model::{Policy, Setup};
+use allocheck_model::{Bytes, GIB, Policy, Setup};
 use serde::{Deserialize, Serialize};
 
-use super::{Contender, SharedDevice, Workload};
+pub use device::SharedDevice;
+pub use hot_paths::{HotPath, fast, fast_locked, offset_allocator};
+pub(crate) use hot_paths::{hot_path, through_the_trait};
+pub(crate) use workload::Verb;
+pub use workload::{Step, Workload};
 
 /// The clock is read once for this many steps.
 const CHUNK: usize = 2048;
 
+/// The device that everything is timed on: roomy, and with streams that never keep anything waiting.
+pub fn setup(policy: Option<Policy>) -> Setup {
+    let mut setup = Setup { policy, ..Setup::default() };
+    (setup.device.capacity, setup.device.idle_streams) = (Bytes(1024 * GIB), true);
+    setup
+}
+
 /// What to time: a fresh allocator is filled, warmed up by one pass, and timed on the next.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Timing {
-    pub(super) policy: Option<Policy>,
-    pub(crate) workload: Workload,
+pub(crate) struct Timing {
+    pub policy: Option<Policy>,
+    /// What the allocator may obtain, if not the usual.
+    pub capacity: Option<Bytes>,
+    pub workload: Workload,
     /// A pass that takes longer than this is cut off, and the next goes on from there.
-    pub(super) slice: Duration,
-    pub(super) threads: usize,
-    pub(super) each_op: bool,
+    pub slice: Duration,
+    pub threads: usize,
+    pub each_op: bool,
 }
 
 /// What a run measured.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Sample {
+pub(crate) struct Sample {
     /// The time that passed, over the ops of all threads. None if the allocator cannot be shared.
-    pub(super) ns_per_op: Option<f64>,
+    pub ns_per_op: Option<f64>,
     /// How many steps came between the fill and the first of `ops`.
-    pub(super) warm_up: usize,
-    pub(super) ops: Vec<OpTime>,
+    pub warm_up: usize,
+    pub ops: Vec<OpTime>,
 }
 
 /// One op, in nanoseconds, less what reading the clock costs.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct OpTime {
+pub(crate) struct OpTime {
     pub total: f32,
     /// The part that was spent in the simulated driver, if it was called.
     pub driver: Option<f32>,
@@ -45,9 +62,10 @@ pub(super) struct OpTime {
 impl Timing {
     pub(crate) fn run(
         &self,
-        make: impl FnOnce(&Setup, SharedDevice) -> Box<dyn Contender>,
+        make: impl FnOnce(&Setup, SharedDevice) -> Box<dyn HotPath>,
     ) -> Sample {
-        let setup = super::setup(self.policy.clone());
+        let mut setup = setup(self.policy.clone());
+        setup.device.capacity = self.capacity.unwrap_or(setup.device.capacity);
         let device = SharedDevice::new(&setup);
         let mut first = make(&setup, device.clone());
         if self.each_op {
@@ -58,12 +76,12 @@ impl Timing {
             return Sample::default();
         };
         let barrier = Barrier::new(self.threads);
-        let measure = |mut contender: Box<dyn Contender>| {
-            contender.fill(&self.workload);
-            let warm_up = self.pass(&mut *contender, 0);
+        let measure = |mut hot_path: Box<dyn HotPath>| {
+            hot_path.fill(&self.workload);
+            let warm_up = self.pass(&mut *hot_path, 0);
             barrier.wait();
             let started = Instant::now();
-            (self.pass(&mut *contender, warm_up), started, Instant::now())
+            (self.pass(&mut *hot_path, warm_up), started, Instant::now())
         };
         let runs: Vec<_> = std::thread::scope(|scope| {
             let others: Vec<_> =
@@ -84,11 +102,11 @@ impl Timing {
     }
 
     /// Runs one pass from step `from` round to it again, or a slice of one. Returns the number of steps.
-    fn pass(&self, contender: &mut dyn Contender, from: usize) -> usize {
+    fn pass(&self, hot_path: &mut dyn HotPath, from: usize) -> usize {
         let (started, mut done) = (Instant::now(), 0);
         let (before, after) = self.workload.steps.split_at(from);
         for chunk in after.chunks(CHUNK).chain(before.chunks(CHUNK)) {
-            contender.run(chunk);
+            hot_path.run(chunk);
             done += chunk.len();
             if started.elapsed() > self.slice {
                 break;
@@ -97,12 +115,12 @@ impl Timing {
         done
     }
 
-    fn time_each_op(&self, contender: &mut dyn Contender, device: &SharedDevice) -> Sample {
-        contender.fill(&self.workload);
-        let warm_up = self.pass(contender, 0);
+    fn time_each_op(&self, hot_path: &mut dyn HotPath, device: &SharedDevice) -> Sample {
+        hot_path.fill(&self.workload);
+        let warm_up = self.pass(hot_path, 0);
         let mut time = |steps| {
             let started = Instant::now();
-            contender.run(steps);
+            hot_path.run(steps);
             started.elapsed().as_nanos() as f32
         };
         // The clock may tick more coarsely than it costs, so its cost is a mean, without the interrupts.
