@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anstyle::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -118,9 +118,12 @@ pub fn progress_bar(length: u64) -> ProgressBar {
 /// A flag that the first Ctrl-C sets. The second ends the process.
 pub fn interruption() -> &'static AtomicBool {
     static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+    let mut first = None;
     // It can only fail if it is set already.
-    let _ = ctrlc::set_handler(|| {
-        if INTERRUPTED.swap(true, Ordering::Relaxed) {
+    let _ = ctrlc::set_handler(move || {
+        INTERRUPTED.store(true, Ordering::Relaxed);
+        // `timeout` and job runners signal the process and then its group, which is one request.
+        if first.get_or_insert_with(Instant::now).elapsed() > Duration::from_millis(100) {
             std::process::exit(130);
         }
     });

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 
 
 def train(torch):
@@ -52,6 +53,7 @@ def run(policy):
         raises("CUDA out of memory. Tried to", lambda: torch.empty(1 << 42, device="cuda"))
 
         def capture():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             with torch.cuda.graph(torch.cuda.CUDAGraph()):
                 torch.ones(8, device="cuda")
 

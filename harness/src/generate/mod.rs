@@ -46,6 +46,8 @@ pub struct Plan {
     pub all_faults: bool,
     /// The largest device, and about the largest request that succeeds.
     pub largest_device: Bytes,
+    /// About the most that a case's requests add up to, for a device on which each byte costs time.
+    pub bytes_per_case: Bytes,
     /// Whether sizes are uniform over a case's range, and aim at nothing: a baseline to measure by.
     pub uniform_sizes: bool,
 }
@@ -60,6 +62,7 @@ impl Default for Plan {
             reconfigure: false,
             all_faults: false,
             largest_device: Bytes(1 << 38),
+            bytes_per_case: Bytes(u64::MAX),
             uniform_sizes: false,
         }
     }
@@ -123,7 +126,9 @@ fn header(plan: &Plan, tape: &[u64]) -> (Setup, sizes::Scale, [Dice; 2]) {
         std::array::from_fn(|index| Dice::new(tape.get(index).copied().unwrap_or(0)));
     let crowded = tape.len() >= CROWD;
     let policy = setup::policy(plan, crowded, &mut choice, settings);
-    let scale = sizes::Scale::draw(scale, policy.as_ref(), crowded, plan.largest_device);
+    let affordable = Bytes(plan.bytes_per_case.0 / tape.len().max(1) as u64);
+    let scale =
+        sizes::Scale::draw(scale, policy.as_ref(), crowded, plan.largest_device.min(affordable));
     (setup::draw(plan, policy, &scale, crowded, [choice, device]), scale, [mix, weights])
 }
 

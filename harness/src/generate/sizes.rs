@@ -14,12 +14,7 @@ pub(super) struct Scale {
 }
 
 impl Scale {
-    pub fn draw(
-        mut dice: Dice,
-        policy: Option<&Policy>,
-        crowded: bool,
-        largest_device: Bytes,
-    ) -> Scale {
+    pub fn draw(mut dice: Dice, policy: Option<&Policy>, crowded: bool, ceiling: Bytes) -> Scale {
         const RANGES: [(u64, u64); 10] = [
             (1, 24 * MIB),
             (MIB, 24 * MIB),
@@ -40,7 +35,7 @@ impl Scale {
             Some(size) if dice.one_in(2) => (size / 2, size * dice.pick(&[3, 2, 6])),
             _ => dice.pick(&RANGES),
         };
-        let largest = largest.min(largest_device.0);
+        let largest = largest.min(ceiling.0);
         Scale { smallest: Bytes(smallest.min(largest)), largest: Bytes(largest) }
     }
 }

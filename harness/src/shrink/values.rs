@@ -63,8 +63,14 @@ fn plainer(size: u64) -> impl Iterator<Item = u64> {
 }
 
 /// Makes a size as plain as the failure allows. `replace` is given the old value and the new one.
-fn simplify(shrinker: &mut Shrinker, mut size: Bytes, replace: impl Fn(&mut Trace, Bytes, Bytes)) {
+fn simplify(
+    shrinker: &mut Shrinker,
+    mut size: Bytes,
+    least: u64,
+    replace: impl Fn(&mut Trace, Bytes, Bytes),
+) {
     while let Some(kept) = plainer(size.0)
+        .filter(|other| *other >= least)
         .map(Bytes)
         .find(|&other| shrinker.attempt(|trace| replace(trace, size, other)))
     {
@@ -162,7 +168,7 @@ pub(super) fn simplify_sizes(shrinker: &mut Shrinker) {
     for index in 0..length.unwrap_or(0) {
         for together in [true, false] {
             let Op::Alloc { request: own, .. } = shrinker.ops()[index] else { continue };
-            simplify(shrinker, own.size, |trace, old, size| {
+            simplify(shrinker, own.size, 1, |trace, old, size| {
                 for (other, op) in trace.ops.iter_mut().enumerate() {
                     if let Op::Alloc { request, .. } = op
                         && (other == index || together && request.size == old)
@@ -173,13 +179,14 @@ pub(super) fn simplify_sizes(shrinker: &mut Shrinker) {
             });
         }
     }
+    // A device of a few bytes would read as a slip, and one of 1 MiB holds as little.
     let setup = shrinker.best.trace.setup.clone();
     if setup.device.capacity != DeviceSpec::default().capacity {
-        simplify(shrinker, setup.device.capacity, |trace, _, size| {
+        simplify(shrinker, setup.device.capacity, MIB, |trace, _, size| {
             trace.setup.device.capacity = size
         });
     }
     if let Some(limit) = setup.limit {
-        simplify(shrinker, limit, |trace, _, size| trace.setup.limit = Some(size));
+        simplify(shrinker, limit, MIB, |trace, _, size| trace.setup.limit = Some(size));
     }
 }

@@ -21,7 +21,7 @@ pub struct CudaDevice {
     own_streams: Vec<usize>,
     events: Vec<Event>,
     spare_events: Vec<Event>,
-    allocations: BTreeSet<Address>,
+    allocations: BTreeMap<Address, Bytes>,
     reservations: BTreeSet<Span>,
     mappings: BTreeMap<Address, Bytes>,
     handles: BTreeSet<u64>,
@@ -71,6 +71,19 @@ impl CudaDevice {
         Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
+    /// Whether there is memory at an address that was not obtained through this device.
+    pub fn is_anothers(&self, address: Address) -> bool {
+        let allocations = self.allocations.iter().map(|(start, size)| Span::new(*start, *size));
+        let mut own = allocations.chain(self.reservations.iter().copied());
+        let (attribute, mut kind) =
+            (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0u32);
+        let found = driver!(
+            self.context,
+            cuPointerGetAttribute((&raw mut kind).cast(), attribute, address.0)
+        );
+        check(found).is_ok() && !own.any(|span| span.contains(Span::new(address, Bytes(1))))
+    }
+
     pub(crate) fn stream(&mut self, id: StreamId) -> Result<CUstream, DriverError> {
         while self.streams.len() <= id.0 as usize {
             let mut stream = null_mut();
@@ -107,7 +120,7 @@ impl CudaDevice {
         }
         self.handles.clone().into_iter().for_each(|handle| _ = self.release(PageHandle(handle)));
         self.reservations.clone().into_iter().for_each(|span| _ = self.unreserve(span));
-        self.allocations.clone().into_iter().for_each(|address| _ = self.free(address));
+        self.allocations.clone().into_keys().for_each(|address| _ = self.free(address));
         self.spare_events.clone_from(&self.events);
     }
 }
@@ -120,7 +133,7 @@ impl Device for CudaDevice {
     fn malloc(&mut self, size: Bytes) -> Result<Address, DriverError> {
         let mut address = Address::NULL;
         check(driver!(self.context, cuMemAlloc_v2(&mut address.0, size.0 as usize)))?;
-        self.allocations.insert(address);
+        self.allocations.insert(address, size);
         Ok(address)
     }
 

@@ -14,5 +14,5 @@ mod patterns;
 pub use context::{NoCard, load_driver};
 pub use device::CudaDevice;
 pub use driver_pool::DriverPool;
-pub use on_card::{Card, OnCard};
+pub use on_card::{Card, CardFault, OnCard};
 pub use patterns::{Corruption, Patterns};

@@ -53,6 +53,15 @@ impl Card {
     }
 }
 
+/// What only the card can tell of an allocator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CardFault {
+    /// A block does not hold what was written to it.
+    Corruption(Corruption),
+    /// A block is memory that the driver gave it behind the device's back, so nothing can be judged.
+    OwnDriver,
+}
+
 /// An allocator whose driver calls go to a card too, and whose blocks are filled and read back there.
 pub struct OnCard {
     inner: Box<dyn Allocator>,
@@ -62,7 +71,7 @@ pub struct OnCard {
     blocks: FxHashMap<Address, (Span, u32, Vec<StreamId>)>,
     /// The pools that are capturing a graph, in which no use really runs.
     captures: Vec<PoolId>,
-    report: fn(Corruption) -> !,
+    report: fn(CardFault) -> !,
     done: Box<dyn FnMut(Card)>,
 }
 
@@ -72,7 +81,7 @@ impl OnCard {
         mut card: Card,
         device: &mut dyn Device,
         new: impl FnOnce(&mut dyn Device) -> Box<dyn Allocator>,
-        report: fn(Corruption) -> !,
+        report: fn(CardFault) -> !,
         done: impl FnMut(Card) + 'static,
     ) -> OnCard {
         let inner = new(&mut Mirror { card: &mut card, simulated: device });
@@ -103,7 +112,7 @@ impl OnCard {
 
     fn raise_faults(&mut self) {
         if let Some(corruption) = self.card().patterns.corruption.take() {
-            (self.report)(corruption);
+            (self.report)(CardFault::Corruption(corruption));
         }
         if let Some(error) = self.card().error.take() {
             resume_unwind(Box::new(format!(
@@ -123,6 +132,9 @@ impl Allocator for OnCard {
         let span = Span::new(block.address, request.size);
         // A write outside mapped memory would end the context. The checks report such a block themselves.
         let is_writable = self.features().own_memory || device.is_mapped(span);
+        if span.size > Bytes::ZERO && !is_writable && self.card().device.is_anothers(span.address) {
+            (self.report)(CardFault::OwnDriver);
+        }
         if span.size > Bytes::ZERO && span.address.is_aligned(Bytes(4)) && is_writable {
             let card = self.card();
             let filled = card.patterns.fill(&mut card.device, span, request.stream);
@@ -201,7 +213,7 @@ impl Drop for OnCard {
         (card.events, card.handles, card.error) = Default::default();
         (self.done)(card);
         if let Some(corruption) = corruption.filter(|_| !std::thread::panicking()) {
-            (self.report)(corruption);
+            (self.report)(CardFault::Corruption(corruption));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allocheck_harness::generate::{explore, setup_of};
 use allocheck_harness::{Budget, Campaign, Class, Factory, Plan, Reached, Subject};
-use allocheck_model::{Policy, Trace};
+use allocheck_model::{Bytes, Policy, Trace};
 use allocheck_planted::{Bug, Planted, plan};
 
 #[test]
@@ -36,6 +36,8 @@ fn every_bug_is_caught_and_shrunk_until_no_line_can_go() {
         short += usize::from(failure.trace.ops.len() <= 8);
 
         let saved: Trace = failure.trace.to_string().parse().unwrap();
+        let smallest = saved.setup.device.capacity.min(saved.setup.limit.unwrap_or(Bytes::mib(1)));
+        assert!(smallest >= Bytes::mib(1), "{bug}, seed {seed}: {failure}");
         let check_of =
             |trace: &Trace| bug.subject().replay(trace).unwrap().run.violation.map(|v| v.check);
         let wanted = Some(failure.violation.check);

@@ -57,7 +57,8 @@ impl<S: Stats> Fast<S> {
         }
         let pages = self.fresh_pages.as_mut()?;
         let address = pages.choose(size)?;
-        device.map(Span::new(Address(address), Bytes(size)), Bytes(PAGE)).ok()?;
+        // The segment only ever goes back whole, so the driver is spared a call for each page.
+        device.map(Span::new(Address(address), Bytes(size)), Bytes(size)).ok()?;
         pages.occupy(address, size);
         self.count_driver_call(bin.kind(), size, 1, false);
         Some(self.add_segment(bin, address, size, PAGE, State::Free))

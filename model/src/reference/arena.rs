@@ -48,7 +48,7 @@ impl Reference {
             }
         };
         let span = arena.find(want)?;
-        device.map(span, page).ok()?;
+        device.map(span, span.size).ok()?;
         arena.fresh = arena.fresh.max(span.end());
         arena.mapped.insert(span.address, span.end());
         self.count_reserved(home.kind, want.0 as i64, true);

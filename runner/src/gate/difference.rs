@@ -69,10 +69,11 @@ pub(super) fn shortest(gate: &Gate, seed: u64, cases: u64) -> Result<Option<Fail
     let mut common = sides[1].loaded.plan.drawn.clone();
     common.retain(|key| sides.iter().all(|side| has(side, key)));
     let limits = sides.iter().all(|side| side.loaded.plan.limits && side.policy.is_some());
-    let largest_device = sides[1].loaded.plan.largest_device;
+    let Plan { largest_device, bytes_per_case, .. } = sides[1].loaded.plan;
     let base = Plan {
         limits,
         largest_device,
+        bytes_per_case,
         ..Plan::claiming([sides[1].policy.clone().unwrap_or_default()])
     };
     let campaign = Campaign { seed, ..Campaign::default() };

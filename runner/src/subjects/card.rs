@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
-use allocheck_cuda::{Card, Corruption, CudaDevice, OnCard};
+use allocheck_cuda::{Card, CardFault, CudaDevice, OnCard};
 use allocheck_harness::{CannotRun, Check, InProcess, Violation};
 use allocheck_model::trace::{Expect, Expectation};
 use allocheck_model::{Bytes, Device, GIB, Trace};
@@ -12,8 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::task::Local;
 
-/// Unless told otherwise, a run keeps to this part of what is free, and to no more than this.
-const USUAL_SHARE: (u64, Bytes) = (4, Bytes(8 * GIB));
+/// Unless told otherwise, a run keeps to a quarter of what is free, and to no more than this.
+const LARGEST_USUAL_SHARE: Bytes = Bytes(8 * GIB);
+
+/// A real driver maps page by page, so only short cases can afford requests of gigabytes.
+pub(super) const BYTES_PER_CASE: Bytes = Bytes(64 * GIB);
 
 /// Makes `--device cuda` use the stand-in driver, so that the code for real cards runs with none.
 #[cfg(target_os = "linux")]
@@ -71,7 +74,7 @@ impl CardShare {
         load_driver(&BTreeSet::new())?;
         let mut card = CudaDevice::open(gpu).map_err(|error| CannotRun(error.to_string()))?;
         let free = card.memory_info().free;
-        let share = share.unwrap_or(Bytes(free.0 / USUAL_SHARE.0).min(USUAL_SHARE.1)).min(free);
+        let share = share.unwrap_or(Bytes(free.0 / 4).min(LARGEST_USUAL_SHARE)).min(free);
         Ok(CardShare { gpu, name: card.name(), share: share.down(Bytes::mib(2)) })
     }
 
@@ -91,7 +94,17 @@ impl CardShare {
     }
 }
 
-fn report(corruption: Corruption) -> ! {
+fn report(fault: CardFault) -> ! {
+    let corruption = match fault {
+        CardFault::Corruption(corruption) => corruption,
+        // Only foreign code has a driver of its own, and that runs in a process that may end.
+        #[cfg(target_os = "linux")]
+        CardFault::OwnDriver => allocheck_foreign::exit::cannot_run(
+            "the subject opens libcuda.so.1 by itself, so on a real card its calls cannot be seen; check it with --device sim",
+        ),
+        #[cfg(not(target_os = "linux"))]
+        CardFault::OwnDriver => unreachable!("no foreign code is loaded"),
+    };
     let violation = Violation {
         focus: Some(corruption.block),
         ..*Check::Overlap.broken(corruption.to_string())

@@ -9,7 +9,7 @@ use allocheck_model::reference::model_of;
 use allocheck_model::{Allocator, Bytes, Policy, Setup, Trace};
 
 use super::SubjectName;
-use super::card::{CardShare, DeviceName, on_card};
+use super::card::{BYTES_PER_CASE, CardShare, DeviceName, on_card};
 use super::sub_allocator::OffsetAllocator;
 use crate::Runner;
 use crate::task::{Host, Local, MakeHotPath};
@@ -125,7 +125,7 @@ impl SubjectName {
         let DeviceName::Cuda(gpu) = options.device else { return self.load_on(options, None) };
         let card = CardShare::find(gpu, options.share)?;
         let mut loaded = self.load_on(options, Some(gpu))?;
-        loaded.plan.largest_device = card.share;
+        (loaded.plan.largest_device, loaded.plan.bytes_per_case) = (card.share, BYTES_PER_CASE);
         // A case in a worker pays for a context of its own.
         loaded.budget = Budget::Cases(if self.is_foreign() { 100 } else { 1_000 });
         loaded.subject.card = Some(card);

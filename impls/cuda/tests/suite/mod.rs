@@ -23,7 +23,11 @@ pub fn run() {
     let free = card.memory_info().free;
     let range = Span::new(card.reserve(Bytes::mib(64)).unwrap(), Bytes::mib(40));
     card.map(range, Bytes::mib(20)).unwrap();
-    assert_ne!(card.malloc(Bytes::mib(4)).unwrap(), Address::NULL);
+    let mut other = CudaDevice::open(0).unwrap();
+    let [own, others] = [&mut card, &mut other].map(|device| device.malloc(Bytes::mib(4)).unwrap());
+    let places = [own + Bytes(512), range.address, range.end(), Address(512), others + Bytes(512)];
+    assert_eq!(places.map(|place| card.is_anothers(place)), [false, false, false, false, true]);
+    drop(other);
     card.give_everything_back();
     assert_eq!(card.memory_info().free, free);
 }

@@ -9,6 +9,7 @@ use allocheck_model::{
 };
 
 use super::{LOANS, StreamHandle, contents, names, unknown, with_device};
+use crate::exit;
 
 /// A status other than success. The runtime and the driver agree on these numbers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,6 +92,17 @@ pub(super) fn memory_info(free: Out<u64>, total: Out<u64>) -> Answer {
     // Callers pass null for the figure that they do not want.
     let _ = (put(free, info.free.0), put(total, info.total.0));
     Ok(())
+}
+
+/// Only the type of the memory is known, and it is always the device's.
+pub(super) fn pointer_attribute(out: Out<c_int>, which: c_int, address: u64) -> Answer {
+    const MEMORY_TYPE: c_int = 2;
+    const DEVICE_MEMORY: c_int = 2;
+    if which != MEMORY_TYPE {
+        exit::cannot_run(format!("the stand-in lacks attribute {which} of cuPointerGetAttribute"));
+    }
+    let is_memory = with_device(|device| device.is_mapped(Span::new(Address(address), Bytes(1))));
+    if is_memory { put(out, DEVICE_MEMORY) } else { Err(INVALID_VALUE) }
 }
 
 /// The fields up to `totalGlobalMem`, which lie alike in every version, and zeros for the next.

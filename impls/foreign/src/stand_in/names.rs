@@ -42,6 +42,7 @@ const FUNCTIONS: &[(&str, *const ())] = functions! {
     cuMemAlloc | cuMemAlloc_v2 | cuMemAllocAsync: (out: Out<u64>, size: u64) => malloc(out, size);
     cudaFree | cudaFreeAsync | cudaFreeAsync_ptsz | cuMemFree | cuMemFree_v2 | cuMemFreeAsync: (address: u64) => free(address);
     cudaMemGetInfo | cuMemGetInfo | cuMemGetInfo_v2: (free: Out<u64>, total: Out<u64>) => memory_info(free, total);
+    cuPointerGetAttribute: (out: Out<c_int>, which: c_int, address: u64) => pointer_attribute(out, which, address);
     cuDeviceTotalMem | cuDeviceTotalMem_v2: (total: Out<u64>) => memory_info(None, total);
 
     cuMemGetAllocationGranularity: (out: Out<u64>) => granularity(out);
