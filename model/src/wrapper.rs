@@ -36,6 +36,7 @@ impl<W: DeviceWrapper> Device for W {
         stream_finished(stream: StreamId) -> Result<bool, DriverError>;
         wait_all() -> Result<(), DriverError>;
         memory_info() -> MemoryInfo;
+        is_mapped(span: Span) -> bool;
     }
 
     fn page_handles(&mut self) -> Option<&mut dyn PageHandles> {

@@ -15,11 +15,6 @@ impl Tape {
         Tape(bytes.as_chunks().0.iter().copied().map(u64::from_be_bytes).collect())
     }
 
-    /// The file that holds it.
-    pub fn to_bytes(&self) -> Vec<u8> {
-        self.0.iter().flat_map(|word| word.to_be_bytes()).collect()
-    }
-
     /// Runs its case, and returns what fails, shrunk.
     pub fn failure(
         &self,
@@ -33,7 +28,15 @@ impl Tape {
         Campaign { plan: Some(plan), ..Campaign::default() }.run_tape(subject, &self.0)
     }
 
-    /// Runs its case.
+    /// Runs its case. This is the whole body of a fuzz target:
+    ///
+    /// ```
+    /// use allocheck_harness::model::reference::model_of;
+    /// use allocheck_harness::{InProcess, Plan, generate::Tape};
+    ///
+    /// let subject = InProcess::boxed(|setup, _| model_of(setup));
+    /// Tape::from_bytes(&[0x5a; 400]).assert_passes(&subject, &Plan::every_policy());
+    /// ```
     ///
     /// # Panics
     /// With the shrunk trace, if a check fails.

@@ -180,3 +180,45 @@ fn remove_among_others(least: &Link, blocks: &Blocks, block: BlockId) {
     }
     spine_link.set(first_child);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::blocks::State;
+    use super::*;
+
+    const CROWD: u64 = 20_000;
+
+    /// Asserts that `members`, which are in order, are what a treap holds, and that none is far in.
+    fn assert_holds(least: &Link, blocks: &Blocks, members: &[BlockId]) {
+        let mut previous = None;
+        for &member in members {
+            let steps = Cell::new(0);
+            let found = first(least, blocks, |other| {
+                steps.update(|steps| steps + 1);
+                previous.is_some_and(|previous| !blocks.precedes(previous, other))
+            });
+            assert_eq!(found, Some(member));
+            assert!(steps.get() < 16 * LIST_LENGTH, "{} steps", steps.get());
+            previous = found;
+        }
+        assert_eq!(Some(last(least, blocks)), previous);
+    }
+
+    #[test]
+    fn no_order_of_frees_makes_a_crowd_a_long_list() {
+        let orders: [fn(u64) -> u64; 3] = [|n| n, |n| CROWD - 1 - n, |n| n * 7919 % CROWD];
+        for order in orders {
+            let (mut blocks, least) = (Blocks::new(false), Link::new(EDGE));
+            let add = |n| blocks.add_whole(512 * (n + 1), 512, State::Free, false);
+            let all: Vec<_> = (0..CROWD).map(add).collect();
+            let mut in_turn = (0..CROWD).map(|n| all[order(n) as usize]);
+            plant(&least, &blocks, in_turn.next().unwrap());
+            in_turn.for_each(|block| insert(&least, &blocks, block));
+            assert_holds(&least, &blocks, &all);
+
+            let odd = (0..CROWD).map(order).filter(|n| n % 2 == 1);
+            odd.for_each(|n| assert!(!remove(&least, &blocks, all[n as usize])));
+            assert_holds(&least, &blocks, &all.iter().copied().step_by(2).collect::<Vec<_>>());
+        }
+    }
+}
