@@ -3,9 +3,9 @@
 //! Several climbers each start from random ops, and keep a random change unless it scores lower. They
 //! know nothing of any policy: sizes are drawn from all scales and from the bytes that are left.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use allocheck_harness::Unchecked;
+use allocheck_harness::{Replay, Unchecked};
 use allocheck_model::trace::Expect;
 use allocheck_model::{
     AllocId, BlockState, Bytes, Counter, MIB, Op, Policy, Setup, StreamId, Trace,
@@ -16,7 +16,7 @@ use rayon::prelude::*;
 use crate::what_if::unchecked;
 
 /// The changes that one climber tries.
-pub const CLIMB: u64 = 4_000;
+const CLIMB: u64 = 4_000;
 
 /// An op must earn this share of the card to be kept.
 const OP_PRICE: f64 = 0.001;
@@ -55,6 +55,19 @@ pub struct Found {
     pub trace: Trace,
     /// The goal's bytes.
     pub score: Bytes,
+    /// What the policy does with it.
+    pub replay: Replay,
+}
+
+/// How a search went.
+#[derive(Clone, Debug)]
+pub struct Searched {
+    /// Nothing, if no trace scored.
+    pub found: Option<Found>,
+    /// How many traces were tried.
+    pub tried: u64,
+    /// Whether every climber ran.
+    pub is_complete: bool,
 }
 
 #[derive(Clone, Default)]
@@ -65,18 +78,25 @@ struct Candidate {
 }
 
 impl Search {
-    /// Runs the climbers in parallel, until `stop` is set. `done` is called after each. The result
-    /// is nothing if no trace scored.
-    pub fn run(&self, stop: &AtomicBool, done: impl Fn() + Sync) -> Option<Found> {
+    /// Runs the climbers in parallel, until `stop` is set. `done` is called after each.
+    pub fn run(&self, stop: &AtomicBool, done: impl Fn() + Sync) -> Searched {
+        let climbed = AtomicU64::new(0);
         let climb = |number: u64| {
             let best = self.climb(Rng::with_seed(self.seed.rotate_left(32) ^ number));
+            climbed.fetch_add(1, Ordering::Relaxed);
             done();
             (best, std::cmp::Reverse(number))
         };
         let climbs = (0..self.climbs).into_par_iter().filter(|_| !stop.load(Ordering::Relaxed));
-        let (best, _) =
-            climbs.map(climb).max_by(|a, b| a.0.worth.total_cmp(&b.0.worth).then(a.1.cmp(&b.1)))?;
-        (best.score > Bytes::ZERO).then(|| self.finished(self.tidied(best)))
+        let best =
+            climbs.map(climb).max_by(|a, b| a.0.worth.total_cmp(&b.0.worth).then(a.1.cmp(&b.1)));
+        let best = best.map(|(best, _)| best).filter(|best| best.score > Bytes::ZERO);
+        let climbed = climbed.into_inner();
+        Searched {
+            found: best.map(|best| self.finished(self.tidied(best))),
+            tried: climbed * CLIMB,
+            is_complete: climbed == self.climbs,
+        }
     }
 
     fn climb(&self, mut dice: Rng) -> Candidate {
@@ -194,7 +214,7 @@ impl Search {
             (Counter::Reserved, replay.last.reserved.0),
         ];
         trace.expect(Expect::Counters(Box::new(sizes.into_iter().collect())), 0);
-        Found { trace, score }
+        Found { trace, score, replay }
     }
 }
 

@@ -1,17 +1,18 @@
 //! `allocheck worst`.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
-use allocheck_lab::what_if::unchecked;
-use allocheck_lab::worst::{CLIMB, Found, Goal, Search};
+use allocheck_lab::worst::{Found, Goal, Search, Searched};
 use allocheck_model::{Bytes, Policy, Setup};
-use anyhow::Context;
+use allocheck_runner::saved::path_for;
+use anyhow::{Context, ensure};
 use serde_json::json;
 
 use crate::files;
 use crate::options::{self, Typed};
-use crate::output::{Outcome, command, count, counted, field, interruption, progress_bar, say};
+use crate::output::{
+    Outcome, argument, command, count, counted, field, interruption, progress_bar, say,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum GoalName {
@@ -56,6 +57,15 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<Outcome> {
+        let out = self.out.to_str().context("--out is not UTF-8")?;
+        let is_file = self.out.extension().is_some_and(|extension| extension == "trace");
+        match is_file {
+            true => files::check_output(&self.out, &[])?,
+            false => ensure!(
+                self.out.is_dir() || !self.out.exists(),
+                "{out} is no folder, and its name does not end in .trace"
+            ),
+        }
         let (goal, name, meaning) = match (&self.against, self.goal) {
             (Some(other), _) => (
                 Goal::Against(other.value.clone().into()),
@@ -73,9 +83,9 @@ impl Args {
         setup.device.capacity = self.capacity;
         let (most_ops, climbs) = (self.ops.into(), self.climbs.into());
         let bar = progress_bar(climbs);
-        let found = Search { setup, goal, most_ops, climbs, seed: self.seed }
-            .run(interruption(), || bar.inc(1));
-        let tried = bar.position() * CLIMB;
+        let Searched { found, tried, is_complete } =
+            Search { setup, goal, most_ops, climbs, seed: self.seed }
+                .run(interruption(), || bar.inc(1));
         drop(bar);
 
         let mut json = json!({
@@ -87,7 +97,8 @@ impl Args {
             "tried": tried,
             "trace": null,
         });
-        let Some(Found { trace, score }) = found else {
+        let Some(Found { trace, score, replay }) = found else {
+            ensure!(is_complete, "interrupted after {} tries, with nothing found", count(tried));
             let text =
                 field("none", &format!("of {} traces, none is such a case", count(tried))) + "\n";
             return Ok(Outcome { held: true, text, json });
@@ -95,21 +106,12 @@ impl Args {
         let share = score.0 as f64 / self.capacity.0 as f64;
         let headline =
             format!("{} ({:.1}% of the card) {meaning}", score.approximate(), share * 100.0);
-        let path = match self.out.extension().is_some_and(|extension| extension == "trace") {
-            true => self.out.clone(),
-            false => {
-                let mut hasher = DefaultHasher::new();
-                trace.to_string().hash(&mut hasher);
-                self.out.join(format!("{name}-{:08x}.trace", hasher.finish() as u32))
-            }
-        };
-        let shown = path.to_str().context("the path is not UTF-8")?;
+        let path = if is_file { self.out.clone() } else { path_for(&self.out, name, &trace) };
         files::write(
             &path,
             format!("# {}\n{trace}", headline.replace(char::is_control, " ")).as_bytes(),
         )?;
 
-        let replay = unchecked(&trace.setup).replay(&trace.ops);
         let mut text = String::new();
         say!(text, "{}", field("worst", &headline));
         say!(
@@ -122,9 +124,10 @@ impl Args {
         );
         trace.to_string().lines().skip(1).for_each(|line| say!(text, "    {line}"));
         replay.last_oom.iter().for_each(|message| say!(text, "\n{message}"));
-        say!(text, "\n{}", field("repeat", &command(["allocheck", "replay", shown])));
+        // Not wrapped, so that it can be pasted.
+        say!(text, "\nrepeat    {}", command(["allocheck", "replay", &argument(&path)]));
         for (key, value) in [
-            ("trace", json!(shown)),
+            ("trace", json!(path)),
             ("ops", json!(trace.ops.len())),
             ("score", json!(score)),
             ("share", json!(share)),

@@ -50,3 +50,40 @@ fn a_policy_loses_nothing_to_itself() {
     let found = Shell::new().json(0, &["worst", "--against", "pytorch@2.11", "--climbs", "1"]);
     assert_eq!(found["trace"], Value::Null);
 }
+
+#[test]
+fn the_command_to_repeat_can_be_pasted() {
+    let (shell, folder) = (Shell::new(), "-a name with spaces".repeat(8));
+    let text = shell.run(&["worst", "--climbs", "1", &format!("--out={folder}")]).stdout;
+    let words = shlex::split(text.lines().last().unwrap()).unwrap();
+    assert_eq!(words[..3], ["repeat", "allocheck", "replay"]);
+    assert_eq!(shell.json(0, &["replay", &words[3]])["ooms"], 1);
+}
+
+#[test]
+fn a_place_that_cannot_be_written_is_refused_before_the_search() {
+    let shell = Shell::new();
+    shell.write("file", "");
+    std::fs::create_dir(shell.path("folder.trace")).unwrap();
+    for (out, cause) in [("file", "is no folder"), ("folder.trace", "is a folder")] {
+        shell.refuses(&["worst", "--climbs", "1000000", "--out", out], cause);
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn an_interrupted_search_does_not_say_that_there_is_nothing() {
+    use std::process::{Command, Stdio};
+    let shell = Shell::new();
+    let interrupt_after = |millis| {
+        let mut command = shell.command(&["worst", "--against", "pytorch", "--climbs", "1000000"]);
+        let child = command.stderr(Stdio::piped()).spawn().unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(millis));
+        Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap();
+        // A signal that comes before the search has begun ends the process.
+        Some(child.wait_with_output().unwrap()).filter(|output| output.status.code().is_some())
+    };
+    let output = [200, 2_000, 20_000].into_iter().find_map(interrupt_after).unwrap();
+    assert_eq!(output.status.code(), Some(2));
+    assert!(String::from_utf8(output.stderr).unwrap().contains("interrupted after"));
+}
