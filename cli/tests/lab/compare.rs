@@ -158,3 +158,12 @@ fn a_cache_that_starves_a_library_does_not_fit() {
     let row = &rows(&report)[0];
     assert_eq!((&row["min_capacity"], &row["ooms"]), (&json!(150 << 20), &json!(1)));
 }
+
+#[test]
+fn ops_that_do_not_apply_are_noted() {
+    let shell = Shell::new();
+    shell.write("t", "a = alloc 1MiB\nfree A\nfree a\nuse a @s1");
+    let report = shell.json(0, &["compare", "t", "--policy", "bfc"]);
+    let note = "ops that do not apply are ignored: 2, first `free A` on line 2";
+    assert_eq!(report["traces"][0]["notes"][0], note);
+}

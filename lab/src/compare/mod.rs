@@ -1,6 +1,7 @@
 //! What each policy or subject makes of a trace, side by side.
 
 mod cost;
+mod ignored;
 mod smallest_card;
 mod sweep;
 mod table;
@@ -144,6 +145,7 @@ impl Comparison {
         limit: Option<Bytes>,
     ) -> Comparison {
         let ends_in_oom = ends_in_oom(&job.trace);
+        job.notes.extend(ignored::note(&job.trace));
         let what_if = WhatIf::new(std::mem::take(&mut job.trace), capacity, limit);
         Comparison { name, job, what_if, ends_in_oom, rows: Vec::new() }
     }
