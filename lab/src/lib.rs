@@ -12,11 +12,15 @@
 //! ```
 
 pub mod compare;
+mod content;
+mod error;
 pub mod explain;
 pub mod formats;
+mod gpus;
 pub mod html;
 pub mod input;
 pub mod job;
+mod limits;
 pub mod pickle;
 pub mod snapshot;
 pub mod waste;

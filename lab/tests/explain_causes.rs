@@ -5,6 +5,7 @@ use std::fmt::Write;
 use allocheck_harness::replay_without_model;
 use allocheck_lab::explain::Cause::{self, *};
 use allocheck_lab::explain::{Evidence, Explanation, Verdict};
+use allocheck_lab::input::Input;
 use allocheck_model::Trace;
 use allocheck_model::reference::model_of;
 use fastrand::Rng;
@@ -96,7 +97,8 @@ fn message_of(trace: &str) -> String {
 fn verdict(texts: &[&str]) -> Verdict {
     let mut evidence = Evidence::default();
     for text in texts {
-        assert!(evidence.read(Box::new(std::io::Cursor::new(text.to_string())), None).unwrap());
+        let input = Input::new(std::io::Cursor::new(text.to_string()));
+        assert!(evidence.read(input, None).unwrap().is_of_use);
     }
     Explanation::of(evidence, None).unwrap().verdict
 }

@@ -2,13 +2,14 @@
 
 use allocheck_lab::explain::Cause::{self, *};
 use allocheck_lab::explain::{Evidence, Explanation, Figures};
+use allocheck_lab::input::Input;
 use allocheck_model::{Bytes, GIB, MIB};
 
 fn explain(texts: &[&str]) -> Option<Explanation> {
     let (mut evidence, mut found) = (Evidence::default(), false);
     for text in texts {
-        let input = Box::new(std::io::Cursor::new(text.to_string()));
-        found |= evidence.read(input, None).unwrap();
+        let input = Input::new(std::io::Cursor::new(text.to_string()));
+        found |= evidence.read(input, None).unwrap().is_of_use;
     }
     found.then(|| Explanation::of(evidence, None).unwrap())
 }
@@ -168,6 +169,58 @@ Free (according to CUDA): 0 bytes
 PyTorch limit (set by user-supplied memory fraction)
                         : 17179869184.00 GiB";
 
+/// The job's device 0 is GPU 1 here.
+const BOXED: &str = "\
++-----------------------------------------------------------------------------------------+
+| NVIDIA-SMI 580.65.06              Driver Version: 580.65.06      CUDA Version: 13.0     |
+|-----------------------------------------+------------------------+----------------------+
+| GPU  Name                 Persistence-M | Bus-Id          Disp.A | Volatile Uncorr. ECC |
+| Fan  Temp   Perf          Pwr:Usage/Cap |           Memory-Usage | GPU-Util  Compute M. |
+|=========================================+========================+======================|
+|   0  Tesla T4                       On  |   00000000:19:00.0 Off |                    0 |
+| N/A   31C    P0             30W /   70W |    9004MiB /  16800MiB |      0%      Default |
+|                                         |                        |                  N/A |
+|   1  Tesla T4                       On  |   00000000:3B:00.0 Off |                    0 |
+| 30%   64C    P2              N/A /  N/A |   16384MiB /  16800MiB |    100%      Default |
++-----------------------------------------------------------------------------------------+
+| MIG devices:                                                                            |
+|  2    3   0   0  |           16384MiB / 16384MiB    | 28      0 |  2   0    1    0    0 |
++-----------------------------------------------------------------------------------------+
+| Processes:                                                                              |
+|  GPU   GI   CI              PID   Type   Process name                        GPU Memory |
+|=========================================================================================|
+|    0   N/A  N/A              10      C   python3                                9000MiB |
+|    1   N/A  N/A               7      G   /usr/lib/xorg/Xorg                       N/A   |
+|    1   N/A  N/A               8      C   python3                                3500MiB |
+|    1   N/A  N/A               9      C   python3 serve.py 2                    12880MiB |
++-----------------------------------------------------------------------------------------+
+";
+
+#[test]
+fn the_boxed_table_gives_the_card_that_fits_the_message() {
+    let filler = "step\n".repeat(10_000);
+    let earlier = BOXED.replace("12880MiB", "100MiB");
+    let log = [&filler, &earlier, BOXED, &filler, ASYNC].concat();
+    let Explanation { account, notes, .. } = explain(&[&log]).unwrap();
+    let sizes = [account.driver_reserve, account.other_processes];
+    assert_eq!(sizes, [416, 12884].map(|size| Some(Bytes::mib(size))));
+    assert!(notes.concat().contains("nvidia-smi's GPU 1"), "{notes:?}");
+    assert_eq!(explain(&[BOXED]).unwrap().account.free, Some(Bytes::mib(16800 - 9004)));
+}
+
+#[test]
+fn a_row_that_is_cut_anywhere_gives_no_wrong_size() {
+    let (whole, last) = ("pid, name, used_memory [MiB]\n8, a, 3500 MiB\n", "9, b, 12880 MiB");
+    for length in 2..last.len() {
+        let mut evidence = Evidence::default();
+        let csv = std::io::Cursor::new([whole, &last[..length]].concat());
+        let notes = evidence.read(Input::new(csv), None).unwrap().notes;
+        assert!(notes.concat().contains("cut short"), "{length}");
+        let account = Explanation::of(evidence, None).unwrap().account;
+        assert_eq!(account.unattributed, Some(Bytes::mib(3500)), "{length}");
+    }
+}
+
 #[test]
 fn nvidia_smi_decides_what_a_message_cannot() {
     let alone = explain(&[ASYNC]).unwrap();
@@ -175,6 +228,9 @@ fn nvidia_smi_decides_what_a_message_cannot() {
     assert!(alone.next_command.unwrap().contains("--query-compute-apps"));
     for csv in [
         "pid, process_name, used_gpu_memory [MiB]\n8, a, 3500 MiB\n9, b, 12880 MiB\n",
+        "pid, process_name, used_gpu_memory [MiB]\n8, a, 3500 MiB\n9, ray::W(a, b), 12880 MiB\n",
+        BOXED,
+        "| 0 8 C python 3500MiB |\n| 0 9 C+G ...a b.exe 12880MiB |",
         "$ nvidia-smi\r\nUsed_GPU_Memory [MiB];PID\r\n\r\n12880;9\r\n3500;8\r\n[N/A];10\r\nbye",
     ] {
         let account = explain(&[csv, ASYNC]).unwrap().account;

@@ -5,14 +5,14 @@ use std::path::Path;
 
 use allocheck_harness::{Replay, replay};
 use allocheck_lab::formats::{Format, read_input};
-use allocheck_lab::input;
+use allocheck_lab::input::{self, Input};
 use allocheck_lab::snapshot::Snapshot;
 use allocheck_lab::what_if::allocator_for;
 use allocheck_model::{Bytes, Trace};
 
 fn snapshot(name: &str) -> Snapshot {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/recordings").join(name);
-    Snapshot::read(&mut input::open(&path).unwrap(), None).unwrap()
+    Snapshot::read(input::open(&path).unwrap(), None).unwrap()
 }
 
 fn run(trace: &Trace) -> Replay {
@@ -74,7 +74,7 @@ fn damage(seed: u64) {
                 _ => _ = bytes.remove(at),
             }
         }
-        let Ok(mut job) = read_input(Box::new(Cursor::new(bytes)), None) else { continue };
+        let Ok(mut job) = read_input(Input::new(Cursor::new(bytes)), None) else { continue };
         for _ in 0..2 {
             let replay = replay(&|setup, _| allocator_for(setup), &job.trace, &mut |_, _| {});
             if let Some(violation) = replay.ok().and_then(|replay| replay.run.violation) {

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use allocheck_lab::formats::{Format, compressed_as};
 use allocheck_model::Policy;
 use anyhow::Context;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
 use super::card_options::CardOptions;
 use crate::files;
-use crate::output::{Outcome, counted, field, say};
+use crate::output::{Outcome, counted, field, say, spinner};
 
 /// Write a trace as our text, as minimalloc CSV, or as a snapshot for PyTorch's viewer
 #[derive(clap::Args)]
@@ -22,14 +23,18 @@ pub struct Args {
     input: PathBuf,
     /// The file to write: .trace, .csv or .pickle, with .gz or .xz after that to compress it
     output: PathBuf,
-    /// The format, whatever the name: trace, csv or pickle
-    #[arg(long, value_name = "FORMAT")]
+    /// The format, whatever the name
+    #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = format())]
     to: Option<Format>,
     /// What if it had run under this policy?
     #[arg(long)]
     policy: Option<Policy>,
     #[command(flatten)]
     card_options: CardOptions,
+}
+
+fn format() -> impl TypedValueParser<Value = Format> {
+    PossibleValuesParser::new(Format::names()).try_map(|name| name.parse::<Format>())
 }
 
 impl Args {
@@ -40,6 +45,7 @@ impl Args {
             format!("{name}: end the name in .trace, .csv or .pickle, or give --to")
         })?;
         files::check_output(&self.output, std::slice::from_ref(&self.input))?;
+        let _spinner = spinner("converting");
         let mut job = files::read_job(&self.input, self.card_options.gpu)?;
         job.trace.change_setup(self.policy, self.card_options.capacity, self.card_options.limit);
         files::write(&self.output, &compressed_as(&self.output, format.write(&job)?)?)?;

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::files;
 use crate::options;
-use crate::output::{Outcome, bad, field, notable, say};
+use crate::output::{Outcome, bad, field, notable, say, spinner};
 
 fn help() -> String {
     format!(
@@ -41,22 +41,25 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> anyhow::Result<Outcome> {
         files::check_reports(&self.html, &self.files)?;
-        let (mut evidence, mut unused) = (Evidence::default(), Vec::new());
+        let _spinner = spinner("explaining");
+        let (mut evidence, mut unused, mut notes) = (Evidence::default(), Vec::new(), Vec::new());
         for path in &self.files {
             let name =
                 || if *path == *"-" { "standard input".into() } else { path.display().to_string() };
             let input = input::open(path).with_context(name)?;
-            if !evidence.read(input, self.gpu).with_context(name)? {
-                unused.push(name());
-            }
+            let reading = evidence.read(input, self.gpu).with_context(name)?;
+            notes.extend(reading.notes.iter().map(|note| format!("{}: {note}", name())));
+            unused.extend((!reading.is_of_use).then(name));
         }
         anyhow::ensure!(
             unused.len() < self.files.len(),
-            "found no out-of-memory error in {}. What is accepted:\n{ACCEPTED}",
-            unused.join(", ")
+            "found no out-of-memory error in {}.\n{}What is accepted:\n{ACCEPTED}",
+            unused.join(", "),
+            notes.iter().map(|note| format!("{note}\n")).collect::<String>()
         );
         let mut explanation = Explanation::of(evidence, self.limit)?;
         explanation.notes.extend(unused.iter().map(|name| format!("nothing of use is in {name}")));
+        explanation.notes.extend(notes);
         if let Some(path) = &self.html {
             explanation.compare()?;
             files::write(path, html::explanation(&explanation).as_bytes())?;

@@ -52,6 +52,13 @@ fn a_refusal_writes_nothing() {
     shell.write("bad.trace", "a = alloc");
     shell.refuses(&["convert", "good.trace", "./good.trace"], "never overwritten");
     shell.refuses(&["convert", "good.trace", "t.xlsx"], "give --to");
+    shell.refuses(&["convert", "good.trace", "t", "--to", "foo"], "trace, csv, pickle");
+    for (policy, hint) in [
+        ("expandable_segments:True", "`pytorch,expandable_segments:True`"),
+        ("pytorch@2.5:max_split_size_mb:64", "`pytorch@2.5,max_split_size_mb:64`"),
+    ] {
+        shell.refuses(&["convert", "good.trace", "t", "--policy", policy], hint);
+    }
     shell.refuses(&["convert", "bad.trace", "t.csv"], "line 1");
     assert_eq!(shell.path("").read_dir().unwrap().count(), 2);
     assert_eq!(std::fs::read(shell.path("good.trace")).unwrap(), b"a = alloc 1");

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::process::Stdio;
 
+use allocheck_lab::formats::compressed_as;
 use serde_json::{Value, json};
 
 use crate::shell::{Shell, example, files, full_data};
@@ -77,6 +78,32 @@ fn another_failures_snapshot_is_left_out() {
 }
 
 #[test]
+fn another_failures_summary_is_left_out_with_a_note() {
+    for (folder, is_noted) in [("other-process", true), ("nccl", false)] {
+        let answer =
+            explain(&[oom("nccl/error.txt"), oom(&format!("{folder}/memory_summary.txt"))]);
+        assert_eq!(answer["notes"].to_string().contains("not of this failure"), is_noted);
+        assert_eq!(answer["account"]["rounding"].is_null(), is_noted);
+    }
+}
+
+#[test]
+fn a_compressed_log_that_is_cut_is_read_as_far_as_it_goes() {
+    let shell = Shell::new();
+    let message = std::fs::read_to_string(oom("graph-pool/error.txt")).unwrap();
+    for (name, steps) in [("log.gz", 200), ("log.gz", 100_000), ("log.xz", 400_000)] {
+        let later: String = (0..steps).map(|n: u64| format!("step {}\n", n * n)).collect();
+        let packed = compressed_as(name.as_ref(), (message.clone() + &later).into()).unwrap();
+        shell.write(name, &packed[..packed.len() * 9 / 10]);
+        let answer = shell.json(0, &["explain", name]);
+        assert_eq!(answer["cause"], "private-pools");
+        assert!(answer["notes"].to_string().contains("cut short"), "{name}");
+        shell.write(name, &packed[..30]);
+        shell.refuses(&["explain", name], "cut short");
+    }
+}
+
+#[test]
 fn the_derivation_follows_the_rules() {
     let output = Shell::new().run(&["explain", &example("chapter/fragmentation.trace")]).stdout;
     for line in [
@@ -135,6 +162,12 @@ fn bad_input_is_refused_with_its_cause() {
     shell.write("csv", "pid, used_memory\n7, plenty\n");
     shell.write("trace", "capacity 1GiB\na = alloc 1MiB\nfree a\nb = alloc lots\n");
     shell.refuses(&["explain", "log", "--html", "page.html"], "memory_summary()");
+    for rows in ["3998, python3, 41478\n", "NVIDIA H200, 143771 MiB, 616 MiB\n"] {
+        shell.write("bare", rows);
+        shell.refuses(&["explain", "bare"], "without `noheader`");
+    }
+    shell.write("no total", "memory.used [MiB], memory.free [MiB]\n1 MiB, 2 MiB\n");
+    shell.refuses(&["explain", "no total"], "needs the column memory.total");
     shell.refuses(&["explain", "cut"], "cut");
     shell.refuses(&["explain", "csv"], "not `plenty`");
     shell.refuses(&["explain", "trace"], "line 4");

@@ -13,12 +13,18 @@ fn replay(contents: impl AsRef<[u8]>, options: &[&str]) -> Value {
     shell.json(0, &[&["replay", "t"], options].concat())
 }
 
+fn gzip(contents: &[u8]) -> Vec<u8> {
+    compressed_as("t.gz".as_ref(), contents.to_vec()).unwrap()
+}
+
 #[test]
 fn lifetimes_read_the_same_however_they_were_saved() {
     for table in [
         "id,lower,upper,size\na,0,3,4\nb,3,9,40\nc,0,9,400",
         "id,lower,upper,size\ra,0,3,4\rb,3,9,40\rc,0,9,400\r",
         "\u{feff}Buffers\r\n\r\nSize; ID ;Upper;Lower\r\n4;a;3;0\r\n;;;\r\n40,0;b;9;3\r\n400;\"c;\";9;0\r\n",
+        "id,lower,upper,size\n#1,0,3,4\n# a, comment, with, commas\n#2,3,9,40\nc,0,9,400",
+        "lower,upper,size,note\n0,3,4,\"two\nlines\"\n3,9,40,\n0,9,400,5\" disk",
         "# inclusive ends\nbuffer\tbegin\tend\tsize\na\t0\t2\t4\nb\t3\t8\t40.0\n# more\nc\t0\t8\t400\n",
     ] {
         let replay = replay(table, &[]);
@@ -134,8 +140,6 @@ fn a_broken_file_is_refused_with_its_cause() {
     let shell = Shell::new();
     let packed = std::fs::read(recording("gpt2-fixed.default.pickle.xz")).unwrap();
     let deep = [&b"\x80\x04"[..], &b"](".repeat(1000)].concat();
-    let line = [&vec![b' '; 1 << 20][..], b"\n"].concat();
-    let bomb = compressed_as("t.gz".as_ref(), line).unwrap().repeat(1000);
     for (contents, cause) in [
         (&b"\x80\x04cos\nsystem\n(S'touch ran'\ntR."[..], "nothing was run"),
         (b"\x80\x04\x8c\x02os\x8c\x06system\x93.", "nothing was run"),
@@ -145,9 +149,19 @@ fn a_broken_file_is_refused_with_its_cause() {
         (b"\x80\x04\x8d\xff\xff\xff\xff\xff\xff\xff\x7f", "longer than 64 MiB"),
         (b"\x80\x04Nr\xff\xff\xff\x7f.", "corrupt"),
         (&early_snapshot()[..200], "cut short"),
-        (&packed[..packed.len() - 40], "t: "),
+        (&packed[..packed.len() - 40], "t: the xz data is cut short"),
+        (&packed[..100], "t: the xz data is cut short"),
+        (&[&packed[..100], &[0xff; 100], &packed[200..]].concat(), "t: the xz data is corrupt"),
+        (&gzip(b"alloc 1\nalloc 22")[..20], "t: the gzip data is cut short"),
+        (&[&gzip(b"alloc 1")[..10], &[0xff; 20]].concat(), "t: the gzip data is corrupt"),
+        (b"RuntimeError: CUDA out of memory.", "`allocheck explain` reads it"),
+        (b"[rank0]: Traceback (most recent call last):", "`allocheck explain` reads it"),
+        (b"# out of memory\nalloc 1\nalloc 2\naloc 3", "line 4: unknown keyword"),
+        (b"lower,upper,size,id\n0,3,4,\"a\n1,4,8,b\n", "line 2: a quote is opened"),
+        (b"lower,upper,size,id\n\n0,3,4,a\n1,4,8,\"b", "line 4: a quote is opened"),
+        (b"lower,upper,size,id\n0,3,4,\"\n1,4,8,b\"\n2,4,8,c", "line 2: a quote is opened"),
+        (b"lower,upper,size\n# a,\"b\n0,3,4\n", "line 2: a quote is opened"),
         (&deep, "nested over 256 deep"),
-        (&bomb, "unpacks to over 500 times"),
         (b"id,lower,upper,size\na,0,3,\"1,024\"", "line 2: `size` must be a whole number"),
         (b"Title\nid,lower,upper,size\n\na,5,3,1", "line 4: `upper` must be no earlier"),
         (b"id,lower,upper,size\na,0,3,1,024", "line 2: the row has more cells"),
@@ -165,4 +179,42 @@ fn a_broken_file_is_refused_with_its_cause() {
         shell.refuses(&["replay", "t"], cause);
     }
     assert!(!shell.path("ran").exists());
+}
+
+#[test]
+fn a_format_that_is_not_read_is_named() {
+    let shell = Shell::new();
+    for (contents, cause) in [
+        (&b"PK\x03\x04"[..], "a zip archive; unpack it first"),
+        (b"\x28\xb5\x2f\xfd\x04\x00", "compressed with zstd; unpack it first"),
+        (b"BZh91AY&SY", "compressed with bzip2; unpack it first"),
+        (b"(dp0\nVsegments\np1\n(lp2\ns.", "protocol 0 or 1"),
+        (b"}q\x00X\x08\x00\x00\x00segmentsq\x01]q\x02s.", "protocol 0 or 1"),
+        (b"{\n \"segments\": [], \"device_traces\": []}", "snapshot saved as JSON"),
+        (b"[{\"total_size\": 512, \"segment_type\": \"small\"}]", "snapshot saved as JSON"),
+    ] {
+        shell.write("t", contents);
+        ["replay", "explain"].iter().for_each(|command| shell.refuses(&[command, "t"], cause));
+    }
+}
+
+#[test]
+fn a_small_file_cannot_ask_for_much_memory() {
+    let shell = Shell::new();
+    let long_line = [&[b' '; 1 << 16][..], b"\n"].concat();
+    let entry = b"\x80\x04}(\x8c\x08segments]\x8c\x0ddevice_traces]](}\x94(\x8c\x06action\x8c\x03oom\x8c\x04sizeK\x01u";
+    for (head, unit, mibs, tail, cause) in [
+        (&b""[..], &long_line[..], 1000, &b""[..], "over 500 times its size"),
+        (b"", b"alloc 1\n", 200, b"", "over 8 lines for each of its bytes"),
+        (b"lower,upper,size\n", b"0,1,1\n", 60, b"", "over 8 lines for each of its bytes"),
+        (b"lower,upper,size\n", b",", 60, b"", "line 2: the row is longer than 1 MiB"),
+        (b"\x80\x04", b"]", 60, b"", "over 32 objects for each of its bytes"),
+        (b"\x80\x04N", b"\x94", 60, b"", "over 32 objects for each of its bytes"),
+        (b"\x80\x04]", b"Na", 60, b"", "over 32 objects for each of its bytes"),
+        (entry, b"h\x00", 6, b"eau.", "over 8 entries for each of its bytes"),
+    ] {
+        let mib = gzip(&unit.repeat((1 << 20) / unit.len()));
+        shell.write("t", [gzip(head), mib.repeat(mibs), gzip(tail)].concat());
+        shell.refuses(&["replay", "t"], cause);
+    }
 }

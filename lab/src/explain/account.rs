@@ -5,7 +5,7 @@ use allocheck_model::{BlockState, Bytes, GIB, PoolId, ProcessUse};
 use serde::Serialize;
 
 use super::moment::Moment;
-use super::read::{Counters, Figures, Smi};
+use super::read::{Card, Counters, Figures, Smi};
 use crate::waste::Waste;
 
 /// What a context and the usual libraries may take without being to blame.
@@ -186,25 +186,40 @@ impl Account {
 }
 
 impl Smi {
-    /// Fills in what `figures` lack, and gives the driver's reserve. A process numbers its cards in its
-    /// own way, so the card is the one whose free memory is nearest, if that is known.
-    pub(super) fn complete(&self, figures: &mut Figures, gpu: u32) -> Option<Bytes> {
+    /// The card that `figures` are of. A process numbers its cards in its own way, so it is the one
+    /// whose free memory is nearest, if that is known, and only then the one with the index `gpu`.
+    pub(super) fn card_of(&self, figures: &Figures, gpu: u32) -> Option<&Card> {
         let fits = |total: Bytes| figures.capacity.is_none_or(|c| total.0.abs_diff(c.0) < c.0 / 8);
-        let card = self.cards.iter().filter(|card| fits(card.total)).min_by_key(|card| {
-            let distance = card.free.zip(figures.free).map(|(a, b)| a.0.abs_diff(b.0));
+        self.cards.iter().filter(|card| fits(card.total)).min_by_key(|card| {
+            let distance = card.free_of(figures).zip(figures.free).map(|(a, b)| a.0.abs_diff(b.0));
             (distance, card.index != gpu)
-        })?;
-        let reserve = card.reserve.or(figures.capacity.map(|all| card.total.saturating_sub(all)));
-        figures.capacity.get_or_insert(card.total.saturating_sub(reserve.unwrap_or_default()));
-        figures.free = figures.free.or(card.free);
-        reserve
+        })
     }
 
-    /// The processes, unless they hold more than the card had in use, as those of several cards do.
-    pub(super) fn processes_within(&self, figures: &Figures) -> Option<&[ProcessUse]> {
-        let listed = self.processes.as_deref()?;
+    /// The processes on the card `gpu`, unless they hold more than it had in use, as those of several
+    /// cards do.
+    pub(super) fn processes_within(&self, figures: &Figures, gpu: u32) -> Option<Vec<ProcessUse>> {
+        let on_card =
+            self.processes.as_ref()?.iter().filter(|p| p.gpu.is_none_or(|own| own == gpu));
+        let listed: Vec<_> = on_card.map(|process| process.holds.clone()).collect();
         let used = figures.capacity.map(|all| all.saturating_sub(figures.free.unwrap_or_default()));
-        used.is_none_or(|used| sum(listed) <= used + Bytes::mib(16) || agree(sum(listed), used))
+        used.is_none_or(|used| sum(&listed) <= used + Bytes::mib(16) || agree(sum(&listed), used))
             .then_some(listed)
+    }
+}
+
+impl Card {
+    /// The boxed table leaves the driver's reserve out of what is used, and a message out of the capacity.
+    fn free_of(&self, figures: &Figures) -> Option<Bytes> {
+        self.free
+            .or_else(|| Some(figures.capacity.unwrap_or(self.total).saturating_sub(self.used?)))
+    }
+
+    /// Fills in what `figures` lack, and gives the driver's reserve.
+    pub(super) fn complete(&self, figures: &mut Figures) -> Option<Bytes> {
+        let reserve = self.reserve.or(figures.capacity.map(|all| self.total.saturating_sub(all)));
+        figures.capacity.get_or_insert(self.total.saturating_sub(reserve.unwrap_or_default()));
+        figures.free = figures.free.or(self.free_of(figures));
+        reserve
     }
 }

@@ -41,7 +41,7 @@ impl Case {
             || case.failure().is_some()
             || counters.is_some_and(|counters| counters.ooms > 0);
         let has_layout = case.take_moment();
-        let counters = counters.filter(|counters| !has_layout && case.take_counters(counters));
+        let counters = counters.filter(|counters| case.take_counters(counters, has_layout));
         case.take_smi(&smi);
         case.add_up(has_layout, counters);
 
@@ -111,27 +111,46 @@ impl Case {
         true
     }
 
-    /// Completes the figures from the counters, and says whether those are of the same state.
-    fn take_counters(&mut self, counters: &Counters) -> bool {
+    /// Completes the figures from the counters, and says whether to go by them. A layout says more.
+    fn take_counters(&mut self, counters: &Counters, has_layout: bool) -> bool {
         let figures = &mut self.figures;
         let Some(allocated) = figures.allocated else {
-            (figures.allocated, figures.reserved) =
-                (Some(counters.allocated), Some(counters.reserved));
-            return true;
+            if !has_layout {
+                (figures.allocated, figures.reserved) =
+                    (Some(counters.allocated), Some(counters.reserved));
+            }
+            return !has_layout;
         };
-        agree(
-            allocated.saturating_sub(figures.private_pools.unwrap_or_default()),
-            counters.allocated,
-        )
+        let allocated = allocated.saturating_sub(figures.private_pools.unwrap_or_default());
+        let is_same_state = agree(allocated, counters.allocated);
+        if !is_same_state {
+            self.note(format!(
+                "the summary or statistics are not of this failure, and are left out: they have {} \
+                 allocated, and the message {}",
+                counters.allocated.approximate(),
+                allocated.approximate()
+            ));
+        }
+        is_same_state && !has_layout
     }
 
     fn take_smi(&mut self, smi: &Smi) {
         let traced = self.history.as_ref().map(|job| job.trace.setup.device.gpu);
         let gpu = self.message.as_ref().and_then(|message| message.gpu).or(traced).unwrap_or(0);
-        self.driver_reserve = self.driver_reserve.or(smi.complete(&mut self.figures, gpu));
+        let card = smi.card_of(&self.figures, gpu);
+        match card {
+            Some(card) if card.index != gpu && smi.cards.len() > 1 => self.note(format!(
+                "the card is taken to be nvidia-smi's GPU {}, by its size and free memory",
+                card.index
+            )),
+            None if !smi.cards.is_empty() => self.note("nvidia-smi shows no card of this size"),
+            _ => {}
+        }
+        let reserve = card.and_then(|card| card.complete(&mut self.figures));
+        self.driver_reserve = self.driver_reserve.or(reserve);
         if self.listed.is_empty() && smi.processes.is_some() {
-            match smi.processes_within(&self.figures) {
-                Some(processes) => self.listed = processes.to_vec(),
+            match smi.processes_within(&self.figures, card.map_or(gpu, |card| card.index)) {
+                Some(processes) => self.listed = processes,
                 None => self.note(
                     "nvidia-smi's processes hold more than this card had in use, and are left out",
                 ),

@@ -5,11 +5,12 @@
 //!
 //! ```
 //! use allocheck_lab::explain::{Cause, Evidence, Explanation};
+//! use allocheck_lab::input::Input;
 //!
 //! let log = "CUDA out of memory. Tried to allocate 2.00 GiB (GPU 0; 16.00 GiB total capacity; \
 //!     9.00 GiB already allocated; 512.00 MiB free; 15.00 GiB reserved in total by PyTorch)";
 //! let mut evidence = Evidence::default();
-//! evidence.read(Box::new(log.as_bytes()), None)?;
+//! evidence.read(Input::new(log.as_bytes()), None)?;
 //! assert_eq!(Explanation::of(evidence, None)?.verdict.cause, Cause::Fragmentation);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -32,11 +33,11 @@ pub use cause::{Cause, Verdict};
 pub use derivation::Step;
 pub use fixes::{Cost, Fix};
 pub use moment::{Failure, Moment};
-pub use read::{Evidence, Figures, Message, Wording};
+pub use read::{Evidence, Figures, Message, Reading, Wording};
 pub use trials::Trial;
 
 use crate::compare::{self, Comparison, ENDS_IN_OOM};
-use crate::formats::ReadError;
+use crate::error::ReadError;
 use crate::what_if::Contender;
 use case::Case;
 
@@ -44,7 +45,7 @@ use case::Case;
 pub const ACCEPTED: &str = "  - PyTorch's out-of-memory message, or a log that holds it
   - a snapshot from torch.cuda.memory._dump_snapshot()
   - the text of torch.cuda.memory_summary(), or memory_stats() as JSON
-  - the CSV, with its header, of nvidia-smi --query-compute-apps or --query-gpu
+  - the table of nvidia-smi, or the CSV, with its header, of --query-compute-apps or --query-gpu
   - a trace, in any format that `allocheck replay` reads";
 
 /// Why evidence cannot be explained.

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::ExplainError;
 use super::read::{Message, Record, message_in};
-use crate::formats::gpu_note;
+use crate::gpus::gpu_note;
 use crate::job::{Job, StackId, Stacks};
 use crate::snapshot::{Event, Snapshot};
 use crate::what_if::{first_ops, replay_alone, sound};

@@ -1,12 +1,12 @@
 //! minimalloc's CSV: each buffer lives from `lower` up to, but not at, `upper`. Sizes count as bytes.
 
 use std::fmt::Write;
-use std::io::BufRead;
 
 use allocheck_model::{AllocId, Bytes, Op, PoolId, Request, Trace};
 
 use super::ReadError;
 use super::table::Table;
+use crate::input::Input;
 use crate::what_if::lifetimes;
 
 const LOWER: &[&str] = &["lower", "begin", "start"];
@@ -14,7 +14,7 @@ const UPPER: &[&str] = &["upper", "end"];
 
 pub(super) const COLUMNS: &[&[&str]] = &[LOWER, UPPER, &["size"]];
 
-pub(super) fn read(table: &Table, text: &mut dyn BufRead) -> Result<Trace, ReadError> {
+pub(super) fn read(table: &Table, text: Input) -> Result<Trace, ReadError> {
     let [lower, upper, size] = [0, 1, 2].map(|n| table.column(COLUMNS[n]).expect("it was found"));
     // `end` is the last moment of a buffer's life.
     let past_end = i128::from(table.column(&["upper"]).is_none());

@@ -9,38 +9,33 @@ pub(crate) mod table;
 mod write;
 
 use std::collections::BTreeMap;
-use std::io;
 use std::path::Path;
 
-use allocheck_model::trace::{Parser, TraceError};
+use allocheck_model::trace::Parser;
 use allocheck_model::{Op, Trace};
 
+pub use crate::error::ReadError;
 pub use record::{is_recordable, recording};
-pub(crate) use recording::DRIVER_MARGIN;
 pub use write::{Format, compressed_as};
 
+use crate::content::Content;
+use crate::gpus::choose_gpu;
 use crate::input::{self, Input};
 use crate::job::Job;
-use crate::pickle::{self, PickleError};
 use crate::snapshot::Snapshot;
 use crate::workloads;
 
-/// Why a file is not a trace.
-#[derive(Debug, thiserror::Error)]
-pub enum ReadError {
-    /// It cannot be read or decompressed.
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    /// One of its lines is wrong.
-    #[error(transparent)]
-    Line(#[from] TraceError),
-    /// It is no pickle of plain data.
-    #[error(transparent)]
-    Pickle(#[from] PickleError),
-    /// It is wrong as a whole.
-    #[error("{0}")]
-    Content(String),
-}
+/// What marks the files that only `explain` reads.
+const REPORTS: [&str; 8] = [
+    "out of memory",
+    "OutOfMemoryError",
+    "Traceback (most recent call last)",
+    "memory summary",
+    "allocated_bytes",
+    "NVIDIA-SMI",
+    "memory.total",
+    "used_gpu_memory",
+];
 
 /// Reads the trace in a file, on standard input for `-`, or of a built-in `workload:NAME`.
 pub fn read_trace(path: &Path) -> Result<Trace, ReadError> {
@@ -61,32 +56,41 @@ pub fn read_job(path: &Path, gpu: Option<u32>) -> Result<Job, ReadError> {
 
 /// The same from a stream that is not compressed.
 pub fn read_input(input: Input, gpu: Option<u32>) -> Result<Job, ReadError> {
-    let (start, mut input) = input::peek(input)?;
-    if pickle::is_pickle(&start) {
-        let job = Snapshot::read(&mut input, gpu)?.to_job()?;
-        // A checksum comes last.
-        io::copy(&mut input, &mut io::sink())?;
-        return Ok(job);
+    match Content::of(input)? {
+        Content::Pickle(input) => Snapshot::read(input, gpu)?.to_job(),
+        Content::Text { start, text } => read_text(&start, text, gpu),
     }
-    refuse_archive(&start)?;
-    let (start, mut text) = input::peek(input::with_line_feeds(input::as_text(input))?)?;
-    if start.contains(&0) {
+}
+
+/// The same from a text that begins with `start`.
+pub(crate) fn read_text(start: &str, text: Input, gpu: Option<u32>) -> Result<Job, ReadError> {
+    if start.contains('\0') {
         return Err(ReadError::Content("it is not text, or any other format of trace".into()));
     }
-    let start = String::from_utf8_lossy(&start);
+    let is_report = || REPORTS.iter().any(|mark| start.contains(mark)) && !begins_trace(start);
+    parse(start, text, gpu).map_err(|error| match error {
+        ReadError::Line(_) | ReadError::Content(_) if is_report() => ReadError::Content(
+            "it is a log or a report, which has no ops to replay; `allocheck explain` reads it"
+                .into(),
+        ),
+        error => error,
+    })
+}
+
+fn parse(start: &str, text: Input, gpu: Option<u32>) -> Result<Job, ReadError> {
     let mut lines = start.lines().map(str::trim);
     let first = lines.find(|line| !line.is_empty() && !line.starts_with('#')).unwrap_or_default();
     let trace = if first.starts_with(['{', '[']) && profile::begins(first) {
-        return profile::read(&mut text, gpu);
+        return profile::read(text, gpu);
     } else if first.starts_with('{') {
-        recording::read(&mut text)?
-    } else if let Some(table) = table::find(&start, rmm_log::COLUMNS) {
-        rmm_log::read(&table, &mut text)?
-    } else if let Some(table) = table::find(&start, minimalloc::COLUMNS) {
-        minimalloc::read(&table, &mut text)?
+        recording::read(text)?
+    } else if let Some(table) = table::find(start, rmm_log::COLUMNS) {
+        rmm_log::read(&table, text)?
+    } else if let Some(table) = table::find(start, minimalloc::COLUMNS) {
+        minimalloc::read(&table, text)?
     } else {
         let mut parser = Parser::default();
-        input::for_each_line(&mut text, |number, line| {
+        text.for_each_line(|number, line| {
             parser.read(number, line).map_err(|error| table::explain(error, line))
         })?;
         parser.finish()
@@ -94,13 +98,6 @@ pub fn read_input(input: Input, gpu: Option<u32>) -> Result<Job, ReadError> {
     match trace == Trace::default() {
         true => Err(ReadError::Content("it holds no trace".into())),
         false => Ok(trace.into()),
-    }
-}
-
-pub(crate) fn refuse_archive(start: &[u8]) -> Result<(), ReadError> {
-    match start.starts_with(b"PK\x03\x04") {
-        true => Err(ReadError::Content("it is a zip archive; unpack it first".into())),
-        false => Ok(()),
     }
 }
 
@@ -119,35 +116,7 @@ pub(crate) fn begins_trace(start: &str) -> bool {
 }
 
 /// Puts requests before the first op, and says why, if there are any.
-pub(crate) fn start_with(trace: &mut Trace, older: Vec<Op>, why: &str) {
+fn start_with(trace: &mut Trace, older: Vec<Op>, why: &str) {
     trace.inferred.extend((!older.is_empty()).then(|| why.to_owned()));
     trace.prepend(older);
-}
-
-/// The device that is `wanted`, or else the one with the greatest weight, the first on a tie.
-pub(crate) fn choose_gpu<W: Ord>(
-    weights: &BTreeMap<u32, W>,
-    wanted: Option<u32>,
-) -> Result<u32, String> {
-    match wanted {
-        Some(gpu) if weights.contains_key(&gpu) => Ok(gpu),
-        Some(gpu) => {
-            Err(format!("it has nothing of gpu {gpu}, only of {}", listed(weights.keys())))
-        }
-        None => {
-            Ok(weights.iter().rev().max_by_key(|(_, weight)| *weight).map_or(0, |(gpu, _)| *gpu))
-        }
-    }
-}
-
-/// Says that there were other devices to choose.
-pub(crate) fn gpu_note(gpu: u32, all: &[u32]) -> Option<String> {
-    (all.len() > 1).then(|| format!("this is gpu {gpu} of {}; --gpu picks another", listed(all)))
-}
-
-fn listed<'a>(gpus: impl IntoIterator<Item = &'a u32>) -> String {
-    match gpus.into_iter().take(64).map(u32::to_string).collect::<Vec<_>>().join(", ") {
-        none if none.is_empty() => "no gpu".to_owned(),
-        some => format!("gpu {some}"),
-    }
 }

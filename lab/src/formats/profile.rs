@@ -3,18 +3,21 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::{BufRead, BufReader};
+use std::io::BufReader;
 
 use allocheck_model::sim::DeviceSpec;
 use allocheck_model::trace::Expect;
 use allocheck_model::{Address, AllocId, Bytes, Counter, Op, Policy, StreamId, Trace};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
-use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::{ReadError, choose_gpu, gpu_note};
+use super::ReadError;
+use crate::gpus::{choose_gpu, gpu_note};
+use crate::input::Input;
 use crate::job::Job;
+use crate::limits::Allowance;
 
 /// Whether JSON with this first line is a profile, rather than a recording with a header on that line.
 pub(super) fn begins(line: &str) -> bool {
@@ -29,8 +32,8 @@ pub(super) const KEYS: [&str; 3] = ["traceEvents", "schemaVersion", "devicePrope
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct RawEvent {
-    name: Value,
-    ts: Value,
+    name: Scalar,
+    ts: Scalar,
     args: Option<Args>,
 }
 
@@ -38,17 +41,57 @@ struct RawEvent {
 #[serde(default)]
 struct Args {
     #[serde(rename = "Device Type")]
-    device_type: Value,
+    device_type: Scalar,
     #[serde(rename = "Device Id")]
-    device: Value,
+    device: Scalar,
     #[serde(rename = "Addr")]
-    address: Value,
+    address: Scalar,
     #[serde(rename = "Bytes")]
-    bytes: Value,
+    bytes: Scalar,
     #[serde(rename = "Total Allocated")]
-    allocated: Value,
+    allocated: Scalar,
     #[serde(rename = "Total Reserved")]
-    reserved: Value,
+    reserved: Scalar,
+}
+
+/// A number or a text. Anything else is skipped, since as a `Value` it takes many times its bytes.
+#[derive(Default)]
+struct Scalar(Value);
+
+impl<'de> Deserialize<'de> for Scalar {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Scalar, D::Error> {
+        deserializer.deserialize_any(Scalar::default()).map(Scalar)
+    }
+}
+
+macro_rules! keep {
+    ($($method:ident: $type:ty),*) => {$(
+        fn $method<E>(self, value: $type) -> Result<Value, E> {
+            Ok(value.into())
+        }
+    )*};
+}
+
+impl<'de> Visitor<'de> for Scalar {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    keep!(visit_bool: bool, visit_u64: u64, visit_i64: i64, visit_f64: f64, visit_str: &str);
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Value, A::Error> {
+        IgnoredAny.visit_seq(items).map(|_| Value::Null)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, items: A) -> Result<Value, A::Error> {
+        IgnoredAny.visit_map(items).map(|_| Value::Null)
+    }
 }
 
 struct Event {
@@ -75,25 +118,29 @@ struct Profile {
     cards: Vec<Card>,
     has_event_list: bool,
     lacks_addresses: bool,
+    count: u64,
+    allowance: Allowance,
 }
 
 impl Profile {
     fn add(&mut self, RawEvent { name, ts, args }: RawEvent) -> Option<()> {
-        let failed = name == "[OutOfMemory]";
-        let args = args.filter(|args| (failed || name == "[memory]") && args.device_type == 1)?;
-        let total = |value: &Value| value.as_u64().filter(|n| *n <= DeviceSpec::LARGEST.0 / 2);
+        let failed = name.0 == "[OutOfMemory]";
+        let args =
+            args.filter(|args| (failed || name.0 == "[memory]") && args.device_type.0 == 1)?;
+        let total = |value: &Scalar| value.0.as_u64().filter(|n| *n <= DeviceSpec::LARGEST.0 / 2);
         let event = || {
             Some(Event {
-                time: ts.as_f64().or_else(|| ts.as_str()?.parse().ok())?,
-                address: if failed { None } else { Some(Address(args.address.as_u64()?)) },
-                bytes: args.bytes.as_i64()?,
+                time: ts.0.as_f64().or_else(|| ts.0.as_str()?.parse().ok())?,
+                address: if failed { None } else { Some(Address(args.address.0.as_u64()?)) },
+                bytes: args.bytes.0.as_i64()?,
                 allocated: total(&args.allocated)?,
                 reserved: total(&args.reserved)?,
             })
         };
         let event = event();
+        self.count += 1;
         self.lacks_addresses |= event.is_none();
-        self.events.entry(args.device.as_u64().unwrap_or(0) as u32).or_default().push(event?);
+        self.events.entry(args.device.0.as_u64().unwrap_or(0) as u32).or_default().push(event?);
         Some(())
     }
 }
@@ -110,6 +157,7 @@ impl<'de> Visitor<'de> for &mut Profile {
         self.has_event_list = true;
         while let Some(event) = events.next_element()? {
             self.add(event);
+            self.allowance.admit(self.count, "memory events").map_err(A::Error::custom)?;
         }
         Ok(())
     }
@@ -134,8 +182,8 @@ impl<'de> serde::de::DeserializeSeed<'de> for &mut Profile {
     }
 }
 
-pub(super) fn read(text: &mut dyn BufRead, gpu: Option<u32>) -> Result<Job, ReadError> {
-    let mut profile = Profile::default();
+pub(super) fn read(text: Input, gpu: Option<u32>) -> Result<Job, ReadError> {
+    let mut profile = Profile { allowance: text.allowance.clone(), ..Profile::default() };
     // The parser reads byte by byte, which is only fast from a `BufReader` that it can see.
     let mut parser = serde_json::Deserializer::from_reader(BufReader::new(text));
     let parsed = parser.deserialize_any(&mut profile).and_then(|()| parser.end());

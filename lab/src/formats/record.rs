@@ -8,7 +8,7 @@ use allocheck_model::{Op, PoolId, PoolOptions, Trace};
 use rustc_hash::FxHashSet;
 use serde_json::{Value, json};
 
-use super::DRIVER_MARGIN;
+use crate::gpus::DRIVER_MARGIN;
 
 /// Whether a recording can say this op.
 pub fn is_recordable(op: &Op) -> bool {

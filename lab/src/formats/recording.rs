@@ -1,7 +1,6 @@
 //! Recordings of a real allocator: a header, then one JSON object for each op and its answers.
 
 use std::collections::BTreeMap;
-use std::io::BufRead;
 
 use allocheck_model::policy::Family;
 use allocheck_model::sim::{DeviceSpec, StreamOp};
@@ -14,10 +13,8 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use super::ReadError;
-use crate::input;
-
-/// The real driver refuses this much short of the free bytes that it reports (R16).
-pub(crate) const DRIVER_MARGIN: Bytes = Bytes::mib(2);
+use crate::gpus::DRIVER_MARGIN;
+use crate::input::Input;
 
 #[derive(Deserialize)]
 struct Header {
@@ -108,9 +105,9 @@ impl From<RecordedSegment> for Segment {
     }
 }
 
-pub(super) fn read(text: &mut dyn BufRead) -> Result<Trace, ReadError> {
+pub(super) fn read(text: Input) -> Result<Trace, ReadError> {
     let mut reader = Reader::default();
-    input::for_each_line(text, |line, content| {
+    text.for_each_line(|line, content| {
         let read = match content.trim() {
             content if content.is_empty() || content.starts_with('#') => Ok(()),
             content if reader.has_header => parse(content).and_then(|row| reader.row(row, line)),

@@ -1,14 +1,13 @@
 //! The log of RMM's `logging_resource_adaptor`. It does not say which resource was under it, so its
 //! pointers only pair frees with allocations.
 
-use std::io::BufRead;
-
 use allocheck_model::{AllocId, Bytes, Op, StreamId, Trace};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::ReadError;
 use super::table::{Row, Table};
+use crate::input::Input;
 
 pub(super) const COLUMNS: &[&[&str]] = &[&["action"], &["pointer"], &["size"]];
 
@@ -20,7 +19,7 @@ fn hexadecimal(row: &Row, column: usize) -> Result<u64, String> {
     }
 }
 
-pub(super) fn read(table: &Table, text: &mut dyn BufRead) -> Result<Trace, ReadError> {
+pub(super) fn read(table: &Table, text: Input) -> Result<Trace, ReadError> {
     let [action, pointer, size] =
         [0, 1, 2].map(|n| table.column(COLUMNS[n]).expect("it was found"));
     let stream = table.column(&["stream"]);
@@ -30,11 +29,11 @@ pub(super) fn read(table: &Table, text: &mut dyn BufRead) -> Result<Trace, ReadE
     let (mut older, mut ids, mut crosses) = (Vec::new(), (0..).map(AllocId), false);
     table.for_each_row(text, |row| {
         let handle = stream.map_or(Ok(0), |column| hexadecimal(row, column))?;
+        let (size, pointer) = (Bytes(row.number(size)?), hexadecimal(row, pointer)?);
         let stream = StreamId(streams.insert_full(handle).0 as u32);
         if stream.0 == StreamId::LIMIT {
             return Err(format!("there are over {} streams", StreamId::LIMIT));
         }
-        let (size, pointer) = (Bytes(row.number(size)?), hexadecimal(row, pointer)?);
         let mut new_id = || ids.next().expect("a file has fewer rows than there are ids");
         let is = |name: &str| row.text(action).eq_ignore_ascii_case(name);
         if is("allocate") || is("allocate failure") {

@@ -29,6 +29,11 @@ fn extension(path: &Path) -> String {
 }
 
 impl Format {
+    /// What each is called.
+    pub fn names() -> &'static [&'static str] {
+        Format::VARIANTS
+    }
+
     /// The format that a name ends in, before any `.gz` or `.xz`.
     pub fn of(path: &Path) -> Option<Format> {
         match extension(path).as_str() {

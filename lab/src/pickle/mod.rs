@@ -1,5 +1,6 @@
 //! Python's pickle format, protocols 2 to 5, for data only: nothing in a file is ever run or imported.
 
+mod op;
 mod read;
 mod write;
 
@@ -8,33 +9,21 @@ use std::io;
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 
-pub use read::{Records, load};
+pub(crate) use read::{Records, load};
 pub use write::Writer;
-
-/// The opcodes that both the reader and the writer know.
-mod op {
-    pub const MARK: u8 = b'(';
-    pub const STOP: u8 = b'.';
-    pub const BININT: u8 = b'J';
-    pub const BININT1: u8 = b'K';
-    pub const BINUNICODE: u8 = b'X';
-    pub const EMPTY_LIST: u8 = b']';
-    pub const APPENDS: u8 = b'e';
-    pub const BINGET: u8 = b'h';
-    pub const LONG_BINGET: u8 = b'j';
-    pub const TUPLE: u8 = b't';
-    pub const SETITEMS: u8 = b'u';
-    pub const EMPTY_DICT: u8 = b'}';
-    pub const PROTO: u8 = 0x80;
-    pub const NEWTRUE: u8 = 0x88;
-    pub const NEWFALSE: u8 = 0x89;
-    pub const LONG1: u8 = 0x8a;
-    pub const MEMOIZE: u8 = 0x94;
-}
 
 /// Whether a file begins as a pickle does.
 pub fn is_pickle(start: &[u8]) -> bool {
     matches!(start, [op::PROTO, 2..=5, ..])
+}
+
+/// Whether it begins as a dict or a list does in protocols 0 and 1, which have no header.
+pub(crate) fn is_early_pickle(start: &[u8]) -> bool {
+    matches!(
+        start,
+        [op::MARK, b'd' | b'l', b'p', b'0' | b'1', b'\n', ..]
+            | [op::EMPTY_DICT | op::EMPTY_LIST, op::BINPUT, 0 | 1, ..]
+    )
 }
 
 /// Why a file is not a pickle of plain data.

@@ -7,12 +7,20 @@ use std::io::{self, Read};
 
 use super::op::*;
 use super::{Heap, PickleError, Tag, Value};
+use crate::input::Input;
+use crate::limits::Allowance;
 
-/// The deepest nesting. A snapshot has 7 levels.
+/// The most marks that may be open. A snapshot has 7 levels.
 const DEEPEST: usize = 256;
 
 /// The most objects that may wait to be put into their containers.
 const MOST_WAITING: usize = 1 << 25;
+
+/// This many objects take the memory of one item of an [`Allowance`].
+const OBJECTS_PER_ITEM: u64 = 4;
+
+/// How many opcodes run between two looks at the allowance.
+const STRIDE: u64 = 1 << 12;
 
 /// The longest text, in bytes.
 const LONGEST_TEXT: u64 = 64 << 20;
@@ -28,13 +36,16 @@ pub trait Records {
 
 /// Reads one pickle into `heap`. The result is its outermost object and the bytes that it had.
 pub fn load(
-    input: &mut dyn Read,
+    input: &mut Input,
     heap: &mut Heap,
     records: &mut impl Records,
 ) -> Result<(Value, u64), PickleError> {
+    let allowance = input.allowance.clone();
     let mut bytes = Window { input, buffer: vec![0; 1 << 18], at: 0, end: 0, passed: 0 };
     let (stack, marks, memo, unfilled) = Default::default();
-    match (Machine { heap, records, stack, marks, memo, unfilled }).run(&mut bytes) {
+    match (Machine { heap, records, stack, marks, memo, unfilled, stored: 0 })
+        .run(&mut bytes, &allowance)
+    {
         Ok(value) => Ok((value, bytes.offset())),
         Err(fault) => Err(match *fault {
             Fault::Io(error) => error.into(),
@@ -131,6 +142,8 @@ struct Machine<'a, R> {
     /// Python remembers no numbers, so half a word holds the rest.
     memo: Vec<(Tag, u32)>,
     unfilled: Vec<Unfilled>,
+    /// How many texts, containers and items of containers the heap has.
+    stored: usize,
 }
 
 fn signed(number: i64) -> Value {
@@ -149,29 +162,36 @@ fn long(bytes: &[u8]) -> Value {
 }
 
 impl<R: Records> Machine<'_, R> {
-    fn run(&mut self, bytes: &mut Window) -> Step<Value> {
+    fn run(&mut self, bytes: &mut Window, allowance: &Allowance) -> Step<Value> {
+        let mut opcodes = 0u64;
         loop {
+            opcodes += 1;
+            if opcodes.is_multiple_of(STRIDE) {
+                self.admit(allowance)?;
+            }
             let value = match bytes.number::<1>()? as u8 {
                 BINGET => self.recall(bytes.number::<1>()?)?,
                 LONG_BINGET => self.recall(bytes.number::<4>()?)?,
                 BININT1 => signed(bytes.number::<1>()? as i64),
-                b'M' => signed(bytes.number::<2>()? as i64),
+                BININT2 => signed(bytes.number::<2>()? as i64),
                 BININT => signed((bytes.number::<4>()? as i32).into()),
                 LONG1 => long(bytes.counted::<1>()?),
-                0x8b => long(bytes.counted::<4>()?),
-                0x8c | b'U' | b'C' => self.text(bytes.counted::<1>()?),
-                BINUNICODE | b'T' | b'B' => self.text(bytes.counted::<4>()?),
-                0x8d | 0x8e => self.text(bytes.counted::<8>()?),
-                b'G' => Value { tag: Tag::Float, word: bytes.number::<8>()?.swap_bytes() },
-                b'N' => Value::NONE,
+                LONG4 => long(bytes.counted::<4>()?),
+                SHORT_BINUNICODE | SHORT_BINSTRING | SHORT_BINBYTES => {
+                    self.text(bytes.counted::<1>()?)
+                }
+                BINUNICODE | BINSTRING | BINBYTES => self.text(bytes.counted::<4>()?),
+                BINUNICODE8 | BINBYTES8 => self.text(bytes.counted::<8>()?),
+                BINFLOAT => Value { tag: Tag::Float, word: bytes.number::<8>()?.swap_bytes() },
+                NONE => Value::NONE,
                 code @ (NEWTRUE | NEWFALSE) => {
                     Value { tag: Tag::Bool, word: (code == NEWTRUE).into() }
                 }
                 EMPTY_DICT => self.empty(Tag::Dict),
-                EMPTY_LIST | 0x8f => self.empty(Tag::List),
-                b')' => Value { tag: Tag::List, word: 0 },
-                code @ 0x85..=0x87 => self.tuple(self.last(usize::from(code) - 0x84)?),
-                TUPLE | 0x91 => self.marked().map(|start| self.tuple(start))?,
+                EMPTY_LIST | EMPTY_SET => self.empty(Tag::List),
+                EMPTY_TUPLE => Value { tag: Tag::List, word: 0 },
+                code @ TUPLE1..=TUPLE3 => self.tuple(self.last(usize::from(code - TUPLE1) + 1)?),
+                TUPLE | FROZENSET => self.marked().map(|start| self.tuple(start))?,
                 STOP => return self.stack.pop().ok_or_else(corrupt),
                 code => {
                     self.act(code, bytes)?;
@@ -185,13 +205,20 @@ impl<R: Records> Machine<'_, R> {
         }
     }
 
+    #[cold]
+    fn admit(&self, allowance: &Allowance) -> Step {
+        let held = self.stack.len() + self.unfilled.len() + self.memo.len() + self.stored;
+        let admitted = allowance.admit_parts(held as u64, OBJECTS_PER_ITEM, "objects");
+        admitted.map_err(|error| Box::new(Fault::Io(error)))
+    }
+
     /// Runs an opcode that makes no object.
     #[inline(always)]
     fn act(&mut self, code: u8, bytes: &mut Window) -> Step {
         match code {
             MEMOIZE => self.remember(self.memo.len() as u64),
-            b'q' => self.remember(bytes.number::<1>()?),
-            b'r' => self.remember(bytes.number::<4>()?),
+            BINPUT => self.remember(bytes.number::<1>()?),
+            LONG_BINPUT => self.remember(bytes.number::<4>()?),
             MARK if self.marks.len() == DEEPEST => {
                 Err(wrong(format!("it is nested over {DEEPEST} deep")))
             }
@@ -200,16 +227,24 @@ impl<R: Records> Machine<'_, R> {
                 Ok(())
             }
             SETITEMS => self.marked().and_then(|start| self.fill(start, true)),
-            APPENDS | 0x90 => self.marked().and_then(|start| self.fill(start, false)),
-            b's' => self.fill(self.last(2)?, true),
-            b'a' => self.fill(self.last(1)?, false),
+            APPENDS | ADDITEMS => self.marked().and_then(|start| self.fill(start, false)),
+            SETITEM => self.fill(self.last(2)?, true),
+            APPEND => self.fill(self.last(1)?, false),
             PROTO => bytes.take(1).map(drop),
-            0x95 => bytes.take(8).map(drop),
-            b'c' | b'i' | b'o' | b'R' | b'b' | b'P' | b'Q' | 0x81..=0x84 | 0x92 | 0x93 => {
-                Err(wrong(
-                    "the pickle names a class or a function, as no memory snapshot does; nothing was run",
-                ))
-            }
+            FRAME => bytes.take(8).map(drop),
+            GLOBAL
+            | INST
+            | OBJ
+            | REDUCE
+            | BUILD
+            | PERSID
+            | BINPERSID
+            | NEWOBJ
+            | EXT1..=EXT4
+            | NEWOBJ_EX
+            | STACK_GLOBAL => Err(wrong(
+                "the pickle names a class or a function, as no memory snapshot does; nothing was run",
+            )),
             _ => {
                 Err(wrong(format!("the pickle is corrupt: no snapshot has the opcode {code:#04x}")))
             }
@@ -242,7 +277,10 @@ impl<R: Records> Machine<'_, R> {
     #[inline]
     fn text(&mut self, bytes: &[u8]) -> Value {
         let texts = &mut self.heap.texts;
-        let index = texts.get_index_of(bytes).unwrap_or_else(|| texts.insert_full(bytes.into()).0);
+        let index = texts.get_index_of(bytes).unwrap_or_else(|| {
+            self.stored += 1;
+            texts.insert_full(bytes.into()).0
+        });
         Value { tag: Tag::Text, word: index as u64 }
     }
 
@@ -271,7 +309,10 @@ impl<R: Records> Machine<'_, R> {
 
     fn shared(&mut self, tag: Tag, start: usize) -> Value {
         let (short, items) = (&mut self.heap.short, &self.stack[start..]);
-        let index = short.get_index_of(items).unwrap_or_else(|| short.insert_full(items.into()).0);
+        let index = short.get_index_of(items).unwrap_or_else(|| {
+            self.stored += 1 + items.len();
+            short.insert_full(items.into()).0
+        });
         Value { tag, word: index as u64 + 1 }
     }
 
@@ -291,14 +332,17 @@ impl<R: Records> Machine<'_, R> {
             return Err(corrupt());
         }
         let new = if old.tag == long {
+            self.stored += items.len();
             self.heap.long[old.word as usize].extend_from_slice(items);
             old
         } else if old.word != 0 || items.len() >= BATCH {
+            self.stored += 1 + self.heap.contents(old).len() + items.len();
             self.heap.long.push([self.heap.contents(old), items].concat());
             Value { tag: long, word: self.heap.long.len() as u64 - 1 }
         } else if is_dict
             && let Some(number) = self.records.take(items.as_chunks().0).map_err(wrong)?
         {
+            self.stored += 1;
             Value { tag: Tag::Record, word: number as u64 }
         } else {
             self.shared(short, start)

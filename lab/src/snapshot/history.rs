@@ -15,7 +15,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::ranges::{Ranges, kind_of_release};
 use super::start::{self, Fate, OldBlock, OldBlocks, Reservations};
 use super::{Entry, Event, Snapshot};
-use crate::formats::{DRIVER_MARGIN, ReadError, gpu_note};
+use crate::error::ReadError;
+use crate::gpus::{DRIVER_MARGIN, gpu_note};
 use crate::job::{Job, StackId};
 
 const NO_HISTORY: &str = "the snapshot has no history of allocations to replay. To record one, call \

@@ -1,7 +1,7 @@
 //! From a pickle to a [`Snapshot`], in every layout that PyTorch has written (R49-R52, V11).
 
 use std::collections::BTreeSet;
-use std::io::Read;
+use std::io;
 use std::sync::Arc;
 
 use allocheck_model::policy::Family;
@@ -14,8 +14,11 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use strum::VariantArray;
 
 use super::{Entry, Event, Snapshot, Tensor};
-use crate::formats::{ReadError, choose_gpu};
+use crate::error::ReadError;
+use crate::gpus::choose_gpu;
+use crate::input::Input;
 use crate::job::{Frame, StackId, Stacks};
+use crate::limits::Allowance;
 use crate::pickle::{self, Heap, Records, Value};
 
 /// The keys of an entry. In the heap they come first, and the names of the events next.
@@ -86,7 +89,7 @@ impl Records for Entries {
 
 impl Snapshot {
     /// Reads one device of a snapshot: `gpu`, or else the busiest.
-    pub fn read(input: &mut dyn Read, gpu: Option<u32>) -> Result<Snapshot, ReadError> {
+    pub fn read(mut input: Input, gpu: Option<u32>) -> Result<Snapshot, ReadError> {
         let mut heap =
             Heap::knowing(KEYS.into_iter().chain(Event::VARIANTS.iter().map(Into::into)));
         let mut entries = Entries {
@@ -95,7 +98,9 @@ impl Snapshot {
             pools: Numbering::from(Value::NONE),
             stacks: Numbering::from(Value::NONE),
         };
-        let (root, length) = pickle::load(input, &mut heap, &mut entries)?;
+        let (root, length) = pickle::load(&mut input, &mut heap, &mut entries)?;
+        // A checksum comes last.
+        io::copy(&mut input, &mut io::sink())?;
         let mut reader = Reader {
             heap: &heap,
             entries,
@@ -104,7 +109,9 @@ impl Snapshot {
             stack_ids: FxHashMap::default(),
             frame_ids: FxHashMap::default(),
             texts: FxHashMap::default(),
-            blocks_left: length,
+            blocks: 0,
+            length,
+            allowance: input.allowance,
         };
         reader.snapshot(root, gpu).map_err(ReadError::Content)
     }
@@ -118,13 +125,20 @@ struct Reader<'a> {
     stack_ids: FxHashMap<Value, StackId>,
     frame_ids: FxHashMap<Value, u32>,
     texts: FxHashMap<Value, Arc<str>>,
-    /// A file can refer to one list of blocks many times, but a real one has more bytes than blocks.
-    blocks_left: u64,
+    /// How many segments and blocks have been read.
+    blocks: u64,
+    /// The pickle's bytes.
+    length: u64,
+    allowance: Allowance,
 }
 
 impl<'a> Reader<'a> {
     fn list(&self, dict: Value, key: &str) -> &'a [Value] {
         self.heap.list(self.heap.get(dict, key)).unwrap_or_default()
+    }
+
+    fn admit(&self, total: u64, items: &str) -> Result<(), String> {
+        self.allowance.admit(total, items).map_err(|error| error.to_string())
     }
 
     fn snapshot(&mut self, root: Value, gpu: Option<u32>) -> Result<Snapshot, String> {
@@ -152,7 +166,9 @@ impl<'a> Reader<'a> {
         }
         snapshot.segments.sort_by_key(|segment| segment.span);
         snapshot.tensors.sort_by_key(|tensor| tensor.span);
-        snapshot.entries = self.history(history(gpu).unwrap_or_default());
+        let history = history(gpu).unwrap_or_default();
+        self.admit(history.len() as u64, "entries")?;
+        snapshot.entries = self.history(history);
         self.renumber(&mut snapshot)?;
         self.settings(heap.get(root, "allocator_settings"), &mut snapshot)?;
         snapshot.stacks = std::mem::take(&mut self.stacks);
@@ -219,10 +235,14 @@ impl<'a> Reader<'a> {
                 self.entries.streams.number(heap.get(dict, "stream").bits().unwrap_or(0)),
             ),
         };
+        // A file can refer to one list of blocks many times, but a real one has more bytes than blocks.
+        self.blocks += 1 + self.list(dict, "blocks").len() as u64;
+        if self.blocks > self.length {
+            return Err("its segments repeat blocks".into());
+        }
+        self.admit(self.blocks, "blocks")?;
         let (mut blocks, mut reached) = (Vec::new(), address);
         for &block in self.list(dict, "blocks") {
-            self.blocks_left =
-                self.blocks_left.checked_sub(1).ok_or("its segments repeat blocks")?;
             // Early snapshots give a block no address, and keep its request in a history.
             let early = self.list(block, "history").first().copied().unwrap_or(Value::NONE);
             let at = number(block, "a block", "address", u64::MAX >> 1).map_or(reached, Address);

@@ -196,9 +196,18 @@ impl FromStr for Family {
             None if typed == "pytorch" => Ok(Family::Pytorch2_11),
             None => {
                 let known = Family::ALL.map(|family| family.rules().name);
-                let hint = match typed.starts_with("pytorch@") {
-                    true => format!("the modelled versions are {}", known[1..].join(", ")),
-                    false => suggest(text, all().map(Family::name).chain(["pytorch"])),
+                let hint = match typed.split_once(':') {
+                    Some((name, _)) if name.parse::<Family>().is_ok() => {
+                        format!(
+                            "a comma comes before the settings, as in `{}`",
+                            text.replacen(':', ",", 1)
+                        )
+                    }
+                    Some(_) => format!("the policy's name comes first, as in `pytorch,{text}`"),
+                    None if typed.starts_with("pytorch@") => {
+                        format!("the modelled versions are {}", known[1..].join(", "))
+                    }
+                    None => suggest(text, all().map(Family::name).chain(["pytorch"])),
                 };
                 Err(PolicyError::UnknownPolicy { name: text.to_owned(), hint })
             }

@@ -5,6 +5,8 @@ use std::io::{self, Read};
 
 use memchr::memmem::Finder;
 
+use crate::input::is_cut;
+
 /// What is kept before a phrase, which holds the end of a traceback, and after it.
 const BEFORE: usize = 4 << 10;
 const AFTER: usize = 16 << 10;
@@ -19,6 +21,8 @@ pub struct Excerpts {
     pub passages: Vec<String>,
     /// How often each phrase occurs in the whole text.
     pub counts: Vec<u64>,
+    /// The error that ended a compressed text early, as when its job was killed.
+    pub cut: Option<io::Error>,
 }
 
 impl Excerpts {
@@ -26,11 +30,17 @@ impl Excerpts {
         let finders: Vec<_> = phrases.iter().map(Finder::new).collect();
         let mut kept = vec![VecDeque::new(); phrases.len()];
         let mut counts = vec![0; phrases.len()];
-        let mut start = None;
+        let (mut start, mut cut) = (None, None);
         // `window` begins at `base` in the text, and has been searched up to `from`.
         let (mut window, mut base, mut from) = (Vec::with_capacity(2 * CHUNK), 0, 0);
         loop {
-            let is_last = text.take(CHUNK as u64).read_to_end(&mut window)? < CHUNK;
+            let is_last = match text.take(CHUNK as u64).read_to_end(&mut window) {
+                Err(error) if is_cut(&error) => {
+                    cut = Some(error);
+                    true
+                }
+                read => read? < CHUNK,
+            };
             let to = if is_last { window.len() } else { window.len() - AFTER };
             let around = |at: usize| at.saturating_sub(BEFORE)..window.len().min(at + AFTER);
             start.get_or_insert_with(|| (0, window[around(0)].to_vec()));
@@ -50,7 +60,7 @@ impl Excerpts {
             (base, from) = (base + (to - BEFORE) as u64, BEFORE);
         }
         let all = start.into_iter().chain(kept.into_iter().flatten());
-        Ok(Excerpts { passages: joined(all.collect()), counts })
+        Ok(Excerpts { passages: joined(all.collect()), counts, cut })
     }
 }
 

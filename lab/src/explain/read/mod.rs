@@ -6,25 +6,24 @@ mod message;
 mod smi;
 mod squeeze;
 
-use std::io;
-
 use allocheck_model::sim::DeviceSpec;
 
 pub(super) use counters::Counters;
 pub use message::{Figures, Message, Wording};
-pub(super) use smi::Smi;
+pub(super) use smi::{Card, Smi};
 
-use crate::formats::{self, ReadError};
-use crate::input::{self, Input};
+use crate::content::Content;
+use crate::error::ReadError;
+use crate::formats;
+use crate::input::Input;
 use crate::job::Job;
-use crate::pickle;
 use crate::snapshot::Snapshot;
 use excerpts::Excerpts;
 use squeeze::squeeze;
 
 /// What marks the parts of a log that are worth reading. A message has the first three, so that one
 /// survives wherever the line is wrapped.
-const PHRASES: [&str; 9] = [
+const PHRASES: [&str; 10] = [
     "Tried to allocate",
     "of memory",
     "total capac",
@@ -34,6 +33,7 @@ const PHRASES: [&str; 9] = [
     "allocated_bytes",
     "memory.total",
     "used_gpu_memory",
+    "NVIDIA-SMI",
 ];
 
 /// A record of the allocator's own.
@@ -54,49 +54,64 @@ pub struct Evidence {
     pub(super) record: Option<Record>,
 }
 
+/// What came of one file.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Reading {
+    /// Whether it held anything of use.
+    pub is_of_use: bool,
+    /// What of it could not be used, and why.
+    pub notes: Vec<String>,
+}
+
 impl Evidence {
-    /// Takes in one file, and says whether it held anything of use. `gpu` picks a snapshot's device.
-    pub fn read(&mut self, input: Input, gpu: Option<u32>) -> Result<bool, ReadError> {
-        let (start, mut input) = input::peek(input)?;
-        if pickle::is_pickle(&start) {
-            let snapshot = Snapshot::read(&mut input, gpu)?;
-            // A checksum comes last.
-            io::copy(&mut input, &mut io::sink())?;
-            check_sizes(&snapshot)?;
-            return self.keep(Record::Snapshot(snapshot));
+    /// Takes in one file. `gpu` picks a snapshot's device.
+    pub fn read(&mut self, input: Input, gpu: Option<u32>) -> Result<Reading, ReadError> {
+        let record = match Content::of(input)? {
+            Content::Pickle(input) => {
+                let snapshot = Snapshot::read(input, gpu)?;
+                check_sizes(&snapshot)?;
+                Record::Snapshot(snapshot)
+            }
+            Content::Text { start, text } if formats::begins_trace(&start) => {
+                Record::Trace(formats::read_text(&start, text, gpu)?)
+            }
+            Content::Text { start, text } => return self.read_log(&start, text),
+        };
+        match self.record.replace(record) {
+            None => Ok(Reading { is_of_use: true, notes: Vec::new() }),
+            Some(_) => Err(ReadError::Content("give one snapshot or trace at a time".into())),
         }
-        formats::refuse_archive(&start)?;
-        let (start, mut text) = input::peek(input::with_line_feeds(input::as_text(input))?)?;
-        if formats::begins_trace(&String::from_utf8_lossy(&start)) {
-            return self.keep(Record::Trace(formats::read_input(text, gpu)?));
-        }
-        let Excerpts { passages, counts } = Excerpts::of(&mut text, &PHRASES)?;
-        let (mut found, mut messages, mut fault) = (false, Vec::new(), None);
+    }
+
+    fn read_log(&mut self, start: &str, mut text: Input) -> Result<Reading, ReadError> {
+        let Excerpts { passages, counts, cut } = Excerpts::of(&mut text, &PHRASES)?;
+        let (mut is_of_use, mut notes) = (false, Vec::new());
+        let (mut messages, mut fault) = (Vec::new(), None);
         for passage in passages {
             let squeezed = squeeze(&passage);
             let counters = Counters::last_in(&squeezed);
             messages.extend(Message::all_in(&squeezed));
-            let tables = self.smi.read(&passage).map_err(|error| fault = Some(error));
-            found |= tables == Ok(true) || counters.is_some();
+            let tables = self.smi.read(&passage, &mut notes).map_err(|error| fault = Some(error));
+            is_of_use |= tables == Ok(true) || counters.is_some();
             self.counters = counters.or(self.counters);
         }
-        // In a log, lines that only look like a table must not hide the message.
-        if let Some(error) = fault.filter(|_| messages.is_empty()) {
-            return Err(error);
+        match fault {
+            Some(error) if messages.is_empty() => return Err(error),
+            // In a log, lines that only look like a table must not hide the message.
+            Some(error) => {
+                notes.push(format!("a table of nvidia-smi is left out, for its {error}"))
+            }
+            None => {}
         }
         if !messages.is_empty() {
             self.message_count += counts[0].max(messages.len() as u64);
             self.messages.extend(messages);
-            found = true;
+            is_of_use = true;
         }
-        Ok(found)
-    }
-
-    fn keep(&mut self, record: Record) -> Result<bool, ReadError> {
-        match self.record.replace(record) {
-            None => Ok(true),
-            Some(_) => Err(ReadError::Content("give one snapshot or trace at a time".into())),
-        }
+        notes.extend(cut.map(|error| format!("{error}, and is read as far as it goes")));
+        notes.extend(smi::why_unusable(start).filter(|_| !is_of_use).map(str::to_owned));
+        notes.dedup();
+        Ok(Reading { is_of_use, notes })
     }
 }
 
