@@ -20,6 +20,7 @@ mod gpus;
 pub mod html;
 pub mod input;
 pub mod job;
+mod lifetimes;
 mod limits;
 pub mod pickle;
 pub mod snapshot;

@@ -1,6 +1,6 @@
 //! Where the reserved bytes go that nobody asked for, and which live blocks keep them there.
 
-use allocheck_model::{Block, BlockState, Bytes, Kind, Policy, Segment};
+use allocheck_model::{Block, BlockState, Bytes, Policy, Segment};
 use serde::Serialize;
 
 /// Reserved less requested, at one moment.
@@ -34,11 +34,8 @@ impl Waste {
 }
 
 /// The free bytes of a segment, or of a mapped run, that `empty_cache()` would leave.
-pub fn holes(segment: &Segment, policy: Option<&Policy>) -> Bytes {
-    let page = match policy.filter(|policy| policy.family().is_pytorch()) {
-        Some(policy) if segment.home.kind == Kind::Large => policy.settings().large_segment,
-        _ => Bytes::mib(2),
-    };
+pub(crate) fn holes(segment: &Segment, policy: Option<&Policy>) -> Bytes {
+    let page = policy.map_or(Policy::SMALL_PAGE, |policy| policy.mapping_page(segment.home.kind));
     let releasable = |block: &Block| match segment.expandable {
         true => {
             let offset = Bytes(block.span.address.0.saturating_sub(segment.span.address.0));
@@ -53,7 +50,7 @@ pub fn holes(segment: &Segment, policy: Option<&Policy>) -> Bytes {
 
 /// A segment that the blocks in use in it keep from being released.
 #[derive(Clone, Debug)]
-pub struct Pin<'a> {
+pub(crate) struct Pin<'a> {
     /// The segment.
     pub segment: &'a Segment,
     /// Its holes.
@@ -63,7 +60,7 @@ pub struct Pin<'a> {
 }
 
 /// The pinned segments, those with the most bytes of holes for each block in use first.
-pub fn pins<'a>(layout: &'a [Segment], policy: Option<&Policy>) -> Vec<Pin<'a>> {
+pub(crate) fn pins<'a>(layout: &'a [Segment], policy: Option<&Policy>) -> Vec<Pin<'a>> {
     let pin = |segment: &'a Segment| Pin {
         segment,
         holes: holes(segment, policy),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use allocheck_lab::compare::{self, COLUMNS, Comparison, best_settings, useful_policies};
+use allocheck_lab::compare::{self, COLUMNS, Comparison, useful_policies};
 use allocheck_lab::what_if::Contender;
 use allocheck_lab::{html, workloads};
 use allocheck_model::Policy;
@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use super::card_options::CardOptions;
 use crate::files;
 use crate::options::Typed;
-use crate::output::{Outcome, command, counted, field, good, progress_bar, say};
+use crate::output::{self, Outcome, command, counted, field, good, progress_bar, say};
 
 fn help() -> String {
     let workloads =
@@ -57,12 +57,9 @@ impl Args {
         let mut all = Vec::new();
         for path in &self.traces {
             let job = files::read_job(path, self.card_options.gpu)?;
-            all.push(Comparison::new(
-                path.display().to_string(),
-                job,
-                self.card_options.capacity,
-                self.card_options.limit,
-            ));
+            let CardOptions { capacity, limit, .. } = self.card_options;
+            let one = Comparison::new(path.display().to_string(), job, capacity, limit);
+            all.push(Comparison { is_sweep: self.policies.is_empty(), ..one });
         }
         let contenders: Vec<_> = all.iter().map(|one| self.contenders(one, &subjects)).collect();
         let bar = progress_bar(contenders.iter().map(Vec::len).sum::<usize>() as u64);
@@ -77,7 +74,7 @@ impl Args {
         }
         let text = match self.csv.is_some() && csv_file.is_none() {
             true => compare::csv(&all),
-            false => all.iter().map(|one| self.describe(one)).collect::<Vec<_>>().join("\n"),
+            false => all.iter().map(describe).collect::<Vec<_>>().join("\n"),
         };
         let object = |record: Vec<(&str, Value)>| {
             record.into_iter().map(|(key, value)| (key.to_owned(), value)).collect::<Map<_, _>>()
@@ -88,7 +85,7 @@ impl Args {
                 "ops": one.what_if.length(),
                 "capacity": one.what_if.setup().device.capacity,
                 "limit": one.what_if.setup().limit,
-                "best_conf": self.best(one).map(Policy::conf),
+                "best_conf": one.advice().map(|advice| advice.conf),
                 "notes": one.notes(),
             })
         };
@@ -118,52 +115,48 @@ impl Args {
         let policies = policies.into_iter().map(|(name, policy)| (name, Contender::Policy(policy)));
         policies.chain(subjects).collect()
     }
+}
 
-    /// Only a sweep has grounds to advise.
-    fn best<'a>(&self, one: &'a Comparison) -> Option<&'a Policy> {
-        let policies = one.rows[..one.rows.len() - self.subjects.len()].iter().map(|(_, row)| row);
-        best_settings(policies).filter(|_| self.policies.is_empty())?.policy.as_ref()
+fn describe(one: &Comparison) -> String {
+    let setup = one.what_if.setup();
+    let limit = setup.limit.map(|limit| format!(" with a limit of {}", limit.approximate()));
+    let mut text = String::new();
+    say!(
+        text,
+        "{}: {} on a card of {}{}; sizes in MiB\n\n{}",
+        one.name,
+        counted(one.what_if.length() as u64, "op"),
+        setup.device.capacity.approximate(),
+        limit.unwrap_or_default(),
+        table(one.cells())
+    );
+    one.notes().iter().for_each(|note| say!(text, "{}", field("note", note)));
+    if let Some(conf) = one.advice().map(|advice| advice.conf) {
+        let verdict = if conf.is_empty() {
+            "no setting beats PyTorch's defaults here"
+        } else {
+            "of PyTorch's settings"
+        };
+        let value = if conf.is_empty() { conf } else { command([conf.as_str()]) };
+        say!(text, "{} {verdict}:\nPYTORCH_CUDA_ALLOC_CONF={value}", good("best     "));
     }
-
-    fn describe(&self, one: &Comparison) -> String {
-        let setup = one.what_if.setup();
-        let limit = setup.limit.map(|limit| format!(" with a limit of {}", limit.approximate()));
-        let mut text = String::new();
-        say!(
-            text,
-            "{}: {} on a card of {}{}; sizes in MiB\n\n{}",
-            one.name,
-            counted(one.what_if.length() as u64, "op"),
-            setup.device.capacity.approximate(),
-            limit.unwrap_or_default(),
-            table(one.cells())
-        );
-        one.notes().iter().for_each(|note| say!(text, "{}", field("note", note)));
-        if let Some(conf) = self.best(one).map(Policy::conf) {
-            let verdict = if conf.is_empty() {
-                "no setting beats PyTorch's defaults here"
-            } else {
-                "of PyTorch's settings"
-            };
-            let value = if conf.is_empty() { conf } else { command([conf.as_str()]) };
-            say!(text, "{} {verdict}:\nPYTORCH_CUDA_ALLOC_CONF={value}", good("best     "));
-        }
-        text
-    }
+    text
 }
 
 /// Headings take two lines, and the policy comes last since its length varies most.
 fn table(rows: Vec<[String; COLUMNS.len()]>) -> String {
-    let halves = COLUMNS.map(|heading| heading.rsplit_once(' ').unwrap_or(("", heading)));
-    let headings = [halves.map(|(top, _)| top.to_owned()), halves.map(|(_, low)| low.to_owned())];
-    let lines: Vec<_> = headings.into_iter().chain(rows).collect();
-    let widths: [_; COLUMNS.len()] = std::array::from_fn(|column| {
-        lines.iter().map(|cells| cells[column].len()).max().unwrap_or(0)
-    });
-    let line = |cells: &[String; COLUMNS.len()]| {
-        let figures =
-            cells.iter().zip(widths).skip(1).map(|(cell, width)| format!("{cell:>width$}  "));
-        format!("{}\n", (figures.collect::<String>() + &cells[0]).trim_end())
+    let heading = |name: &str| {
+        let (top, low) = name.rsplit_once(' ').unwrap_or(("", name));
+        format!(" {top}\n {low}")
     };
-    lines.iter().map(line).collect()
+    // Padded to one width, the names stand flush left in a column that is aligned to the right.
+    let width =
+        rows.iter().map(|[name, ..]| name.chars().count()).fold(COLUMNS[0].len(), usize::max);
+    let padded = |name: &str| format!(" {name:<width$}");
+    let headings = COLUMNS[1..].iter().map(|name| heading(name));
+    let cells = |[name, figures @ ..]: [String; COLUMNS.len()]| {
+        figures.into_iter().chain([padded(&name)]).collect()
+    };
+    let headings = headings.chain([format!("\n{}", padded(COLUMNS[0]))]);
+    output::table(headings, rows.into_iter().map(cells).collect(), 0)
 }

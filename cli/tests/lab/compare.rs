@@ -112,6 +112,25 @@ fn a_sweep_ends_with_a_line_to_paste() {
 }
 
 #[test]
+fn the_page_advises_exactly_when_the_terminal_does() {
+    let shell = Shell::new();
+    for (options, advises) in [
+        (&[][..], true),
+        (&["--policy=pytorch", "--policy=pytorch,expandable_segments:True"], false),
+        (&["--policy=pytorch", "--subject=model"], false),
+    ] {
+        let text =
+            shell.run(&[&["compare", "workload:holes", "--html=page"], options].concat()).stdout;
+        let page = std::fs::read_to_string(shell.path("page")).unwrap();
+        let said = [
+            text.contains("\nPYTORCH_CUDA_ALLOC_CONF="),
+            page.contains("<code>PYTORCH_CUDA_ALLOC_CONF="),
+        ];
+        assert_eq!(said, [advises; 2], "{options:?}");
+    }
+}
+
+#[test]
 fn a_subject_gets_the_figures_of_its_policy() {
     let comparison = Shell::new()
         .json(0, &["compare", "workload:holes", "--policy", "pytorch", "--subject", "model"]);
@@ -144,7 +163,10 @@ fn a_name_stays_text_in_the_csv_and_the_page() {
 fn a_request_that_no_card_holds_has_no_smallest_card() {
     let shell = Shell::new();
     shell.write("t", "a = alloc 2^64-1\nb = alloc 2^64-1\nc = alloc 2^59\nd = alloc 0");
-    for row in rows(&shell.json(0, &["compare", "t", "--html", "page.html"])) {
+    let report = shell.json(0, &["compare", "t", "--html", "page.html"]);
+    let notes = report["traces"][0]["notes"].to_string();
+    assert!(notes.contains("no smallest card") && !notes.contains("card fits"), "{notes}");
+    for row in rows(&report) {
         assert_eq!((&row["min_capacity"], &row["ooms"]), (&Value::Null, &json!(3)), "{row}");
     }
 }
@@ -156,7 +178,7 @@ fn a_cache_that_starves_a_library_does_not_fit() {
     let arguments = ["compare", "t", "--policy", "pytorch", "--capacity", "120MiB"];
     let report = shell.json(0, &arguments);
     let row = &rows(&report)[0];
-    assert_eq!((&row["min_capacity"], &row["ooms"]), (&json!(150 << 20), &json!(1)));
+    assert_eq!([&row["min_capacity"], &row["ooms"], &row["refused_claims"]], [150 << 20, 0, 1]);
 }
 
 #[test]

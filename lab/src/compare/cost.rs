@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allocheck_model::{Action, Bytes, MIB, Policy};
+use allocheck_model::{Action, Bytes, Kind, MIB, Policy};
 
 const MIBS: [f64; 4] = [2.0, 20.0, 128.0, 1024.0];
 
@@ -25,9 +25,9 @@ fn micros(call: [f64; 4], size: Bytes) -> f64 {
 
 /// The time of a run's calls. Each page of a mapping has a handle of its own.
 pub(super) fn of(calls: &BTreeMap<(Action, Bytes), u64>, policy: Option<&Policy>) -> Duration {
-    let large_page = policy.filter(|p| p.family().is_pytorch()).map(|p| p.settings().large_segment);
+    let large_page = policy.map(|policy| policy.mapping_page(Kind::Large));
     let one = |action, size: Bytes| {
-        let page = large_page.filter(|page| size.down(*page) == size).unwrap_or(Bytes::mib(2));
+        let page = large_page.filter(|page| size.down(*page) == size).unwrap_or(Policy::SMALL_PAGE);
         let pages = size.0.div_ceil(page.0) as f64;
         match action {
             Action::SegmentAlloc => micros(MEM_ALLOC, size),

@@ -15,8 +15,8 @@ use allocheck_model::{Bytes, Op, Policy, Setup, Trace};
 use rayon::prelude::*;
 use strum::VariantArray;
 
-pub use smallest_card::{Search, smallest_card};
-pub use sweep::{best_settings, useful_policies};
+pub use smallest_card::SmallestCard;
+pub use sweep::{Advice, useful_policies};
 pub use table::{COLUMNS, csv};
 
 use crate::job::Job;
@@ -32,6 +32,8 @@ pub const ENDS_IN_OOM: &str = "the trace ends in an out-of-memory error, so gett
 pub struct Row {
     /// The policy that it follows.
     pub policy: Option<Policy>,
+    /// Whether it is of a subject, not of our own allocator for a policy.
+    pub is_subject: bool,
     /// Whether the driver's answers were the recorded ones.
     pub is_recorded: bool,
     /// The highest sizes on the trace's own card and limit.
@@ -43,7 +45,7 @@ pub struct Row {
     /// The waste at the fullest moment, if the contender's memory can be told.
     pub waste: Option<Waste>,
     /// The smallest card that was found to fit.
-    pub smallest_card: Search,
+    pub smallest_card: SmallestCard,
     /// How many calls obtained or released memory.
     pub driver_calls: u64,
     /// What they would take on a real driver.
@@ -81,6 +83,7 @@ impl Row {
             };
         Ok(Row {
             policy: policy.cloned(),
+            is_subject: matches!(contender, Contender::Subject(..)),
             is_recorded,
             peak: replay.peak,
             reserved_range: range,
@@ -89,7 +92,7 @@ impl Row {
                 .layout
                 .as_ref()
                 .map(|layout| Waste::of(layout, requested, reserved, policy)),
-            smallest_card: smallest_card(what_if, contender, roomy_peak_reserved)?,
+            smallest_card: SmallestCard::of(what_if, contender, roomy_peak_reserved)?,
             driver_calls: replay.course.calls.values().sum(),
             driver_time: cost::of(&replay.course.calls, policy),
             moment: match replay.course.last_oom {
@@ -132,6 +135,8 @@ pub struct Comparison {
     pub what_if: WhatIf,
     /// Whether its last request is recorded to have failed (R59).
     pub ends_in_oom: bool,
+    /// Whether its policies are the [`useful_policies`], and not a choice of the user's.
+    pub is_sweep: bool,
     /// Each contender's name and figures.
     pub rows: Vec<(String, Row)>,
 }
@@ -147,7 +152,7 @@ impl Comparison {
         let ends_in_oom = ends_in_oom(&job.trace);
         job.notes.extend(ignored::note(&job.trace));
         let what_if = WhatIf::new(std::mem::take(&mut job.trace), capacity, limit);
-        Comparison { name, job, what_if, ends_in_oom, rows: Vec::new() }
+        Comparison { name, job, what_if, ends_in_oom, is_sweep: false, rows: Vec::new() }
     }
 
     /// What a reader must know to trust the figures.
@@ -168,10 +173,13 @@ impl Comparison {
         for (name, _) in self.rows.iter().filter(|(_, row)| takes_all(row)) {
             notes.push(format!("{name} takes the whole card at once, so go by its smallest card"));
         }
-        if let Some(search) =
-            self.rows.iter().map(|(_, row)| row.smallest_card).min_by_key(|s| s.exhaustive)
-        {
-            notes.push(search.method(self.what_if.lower_bound()));
+        let searches = || self.rows.iter().map(|(_, row)| row.smallest_card);
+        let least_thorough =
+            searches().filter(|s| s.capacity.is_some()).min_by_key(|s| s.exhaustive);
+        notes.extend(least_thorough.map(|search| search.method(self.what_if.lower_bound())));
+        if searches().any(|search| search.capacity.is_none()) {
+            let largest = DeviceSpec::LARGEST.approximate();
+            notes.push(format!("where no smallest card is given, even one of {largest} fails"));
         }
         notes
     }

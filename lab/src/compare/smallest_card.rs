@@ -13,17 +13,24 @@ use crate::what_if::{Contender, WhatIf};
 
 const STEP: Bytes = Bytes::mib(2);
 
-/// About how many ops are spent on the cards below the first edge, by our own allocators and by a
-/// subject, which is checked as it runs. Starting a run counts as `RUN` ops.
-const BUDGET: [u64; 2] = [2_000_000, 100_000];
-const RUN: [u64; 2] = [200, 2_000];
+/// What is spent on the cards below the first edge, in ops.
+struct Budget {
+    in_all: u64,
+    /// What starting a run counts as.
+    per_run: u64,
+}
+
+const POLICY_BUDGET: Budget = Budget { in_all: 2_000_000, per_run: 200 };
+
+/// A subject is checked as it runs.
+const SUBJECT_BUDGET: Budget = Budget { in_all: 100_000, per_run: 2_000 };
 
 /// The fewest such cards.
 const FEWEST_PROBES: u64 = 3;
 
 /// The result of a search.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Search {
+pub struct SmallestCard {
     /// A card that fits, where one of 2 MiB less does not. Nothing, if none was found.
     pub capacity: Option<Bytes>,
     /// How many cards were tried.
@@ -32,9 +39,9 @@ pub struct Search {
     pub exhaustive: bool,
 }
 
-impl Search {
+impl SmallestCard {
     /// What was searched.
-    pub fn method(self, lower_bound: Bytes) -> String {
+    pub(super) fn method(self, lower_bound: Bytes) -> String {
         let bound = lower_bound.approximate();
         match self.exhaustive {
             true => format!(
@@ -47,43 +54,47 @@ impl Search {
             ),
         }
     }
-}
 
-/// Searches with no limit set. `guess` is a capacity that probably fits.
-pub fn smallest_card(
-    what_if: &WhatIf,
-    contender: &Contender,
-    guess: Bytes,
-) -> Result<Search, CannotRun> {
-    let setup = what_if.setup_for(contender);
-    let mut tried = 0;
-    let mut fits = |steps: u64| {
-        tried += 1;
-        what_if.fits(contender, on_card(&setup, STEP * steps))
-    };
-    let least = what_if.lower_bound().0.div_ceil(STEP.0);
-    let mut high = guess.0.div_ceil(STEP.0).min(least.saturating_mul(2) + 32).max(least);
-    // Others on the card may hold any amount, so there is no smaller point at which to give up.
-    let most = DeviceSpec::LARGEST.0 / STEP.0;
-    let mut growth = 2;
-    while high > most || !fits(high)? {
-        if high >= most {
-            return Ok(Search { capacity: None, tried, exhaustive: false });
+    /// Searches with no limit set. `guess` is a capacity that probably fits.
+    pub(super) fn of(
+        what_if: &WhatIf,
+        contender: &Contender,
+        guess: Bytes,
+    ) -> Result<SmallestCard, CannotRun> {
+        let setup = what_if.setup_for(contender);
+        let mut tried = 0;
+        let mut fits = |steps: u64| {
+            tried += 1;
+            what_if.fits(contender, on_card(&setup, STEP * steps))
+        };
+        let least = what_if.lower_bound().0.div_ceil(STEP.0);
+        let mut high = guess.0.div_ceil(STEP.0).min(least.saturating_mul(2) + 32).max(least);
+        // Others on the card may hold any amount, so there is no smaller point at which to give up.
+        let most = DeviceSpec::LARGEST.0 / STEP.0;
+        let mut growth = 2;
+        while high > most || !fits(high)? {
+            if high >= most {
+                return Ok(SmallestCard { capacity: None, tried, exhaustive: false });
+            }
+            (high, growth) = ((high.max(1) * growth).min(most), growth * 2);
         }
-        (high, growth) = ((high.max(1) * growth).min(most), growth * 2);
-    }
-    let edge = bisect(least, high, &mut fits)?;
-    let kind = usize::from(matches!(contender, Contender::Subject(..)));
-    let probes = (BUDGET[kind] / (what_if.length() as u64 + RUN[kind])).max(FEWEST_PROBES);
-    let stride = (edge - least).div_ceil(probes).max(1);
-    let mut found = edge;
-    for steps in (least..edge).step_by(stride as usize) {
-        if fits(steps)? {
-            found = bisect((steps + 1).saturating_sub(stride).max(least), steps, &mut fits)?;
-            break;
+        let edge = bisect(least, high, &mut fits)?;
+        let budget = match contender {
+            Contender::Policy(_) => POLICY_BUDGET,
+            Contender::Subject(..) => SUBJECT_BUDGET,
+        };
+        let probes =
+            (budget.in_all / (what_if.length() as u64 + budget.per_run)).max(FEWEST_PROBES);
+        let stride = (edge - least).div_ceil(probes).max(1);
+        let mut found = edge;
+        for steps in (least..edge).step_by(stride as usize) {
+            if fits(steps)? {
+                found = bisect((steps + 1).saturating_sub(stride).max(least), steps, &mut fits)?;
+                break;
+            }
         }
+        Ok(SmallestCard { capacity: Some(STEP * found), tried, exhaustive: stride == 1 })
     }
-    Ok(Search { capacity: Some(STEP * found), tried, exhaustive: stride == 1 })
 }
 
 /// An edge between `high`, which fits, and `low`, below which the next does not.

@@ -3,7 +3,7 @@
 use allocheck_model::policy::Family;
 use allocheck_model::{Bytes, Policy, Setup, peers};
 
-use super::Row;
+use super::{Comparison, Row};
 
 /// Only keys that every modelled version takes, so that the best line can be pasted anywhere.
 const SETTINGS: [&str; 13] = [
@@ -45,9 +45,27 @@ pub fn useful_policies(setup: &Setup) -> Vec<(String, Policy)> {
     own.cloned().into_iter().chain(rest).map(named).collect()
 }
 
+/// The settings to paste.
+pub struct Advice<'a> {
+    /// Their row.
+    pub row: &'a Row,
+    /// Their `PYTORCH_CUDA_ALLOC_CONF`.
+    pub conf: String,
+}
+
+impl Comparison {
+    /// The best of PyTorch's settings. Only a sweep has grounds to advise, and a subject is no setting.
+    pub fn advice(&self) -> Option<Advice<'_>> {
+        let swept =
+            self.rows.iter().map(|(_, row)| row).filter(|row| self.is_sweep && !row.is_subject);
+        let row = best_settings(swept)?;
+        Some(Advice { row, conf: row.policy.as_ref()?.conf() })
+    }
+}
+
 /// The PyTorch policy with the fewest failures, then the smallest card, then the lowest peak on a
 /// roomy one, then the fewest settings.
-pub fn best_settings<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Option<&'a Row> {
+fn best_settings<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Option<&'a Row> {
     let is_pytorch = |row: &&Row| row.policy.as_ref().is_some_and(|p| p.family().is_pytorch());
     let mut rows: Vec<&Row> = rows.into_iter().filter(is_pytorch).collect();
     let measures: [fn(&Row) -> u64; 3] = [

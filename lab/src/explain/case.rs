@@ -4,7 +4,7 @@ use allocheck_model::{Bytes, ProcessUse};
 
 use super::ExplainError;
 use super::account::{Account, ORDINARY_CONTEXT, agree};
-use super::moment::{Failure, Moment};
+use super::moment::{FailedRequest, Moment};
 use super::read::{Counters, Evidence, Figures, Message, Smi, Wording};
 use super::workspace::Sign;
 use crate::job::Job;
@@ -194,7 +194,7 @@ impl Case {
     }
 
     /// The failed request, where a history has it.
-    pub fn failure(&self) -> Option<Failure> {
+    pub fn failure(&self) -> Option<FailedRequest> {
         self.moment.as_ref()?.failure
     }
 

@@ -32,7 +32,7 @@ pub use account::Account;
 pub use cause::{Cause, Verdict};
 pub use derivation::Step;
 pub use fixes::{Cost, Fix};
-pub use moment::{Failure, Moment};
+pub use moment::{FailedRequest, Moment};
 pub use read::{Evidence, Figures, Message, Reading, Wording};
 pub use trials::Trial;
 

@@ -19,7 +19,7 @@ use crate::what_if::{first_ops, replay_alone, sound};
 
 /// The request that failed.
 #[derive(Clone, Copy, Debug)]
-pub struct Failure {
+pub struct FailedRequest {
     /// What was asked for. A snapshot has it rounded.
     pub size: Bytes,
     /// Its stream.
@@ -44,7 +44,7 @@ pub struct Moment {
     /// What their blocks in use were asked for.
     pub requested: Bytes,
     /// The request that failed.
-    pub failure: Option<Failure>,
+    pub failure: Option<FailedRequest>,
     /// The call stacks of the blocks and of the failure.
     pub stacks: Stacks,
     origins: FxHashMap<Address, StackId>,
@@ -97,7 +97,7 @@ impl Moment {
             moment.notes.push("the job caught this failure and went on".into());
         }
         let free = Some(oom.device_free);
-        moment.failure = failure_at(history, done).map(|failure| Failure { free, ..failure });
+        moment.failure = failure_at(history, done).map(|failure| FailedRequest { free, ..failure });
         Ok((moment, job))
     }
 
@@ -175,7 +175,7 @@ fn recorded_failure(trace: &Trace) -> Option<(usize, Option<&str>)> {
     })
 }
 
-fn failure_at(job: &Job, done: usize) -> Option<Failure> {
+fn failure_at(job: &Job, done: usize) -> Option<FailedRequest> {
     let (last, earlier) = job.trace.ops[..done].split_last()?;
     let &Op::Alloc { id, request: Request { size, stream, .. }, pool } = last else { return None };
     // R25: the newest open routing that accepts the request.
@@ -189,5 +189,5 @@ fn failure_at(job: &Job, done: usize) -> Option<Failure> {
         }
     }
     let owner = open.pop().filter(|_| pool == PoolId::DEFAULT).unwrap_or(pool);
-    Some(Failure { size, stream, owner, stack: job.origin(id), free: None, op: done - 1 })
+    Some(FailedRequest { size, stream, owner, stack: job.origin(id), free: None, op: done - 1 })
 }

@@ -2,7 +2,8 @@
 
 use allocheck_model::{Bytes, Op};
 
-use super::moment::Failure;
+use super::moment::FailedRequest;
+use super::read::CONVOLUTIONS;
 use crate::job::{Job, StackId};
 
 /// A smaller block is not worth calling a workspace.
@@ -40,13 +41,12 @@ impl Sign {
 
     /// From a history. A workspace is freed before anything else happens, and so is a request that
     /// failed and was survived.
-    pub fn of_history(job: &Job, failure: &Failure) -> Sign {
+    pub fn of_history(job: &Job, failure: &FailedRequest) -> Sign {
         let ops = &job.trace.ops;
         let in_convolution = |stack: StackId| {
-            let names =
-                ["_conv_forward", "conv1d", "conv2d", "conv3d", "conv_transpose", "convolution"];
             job.stacks.frames(stack).any(|frame| {
-                frame.filename.ends_with("conv.py") || names.iter().any(|n| frame.name.contains(n))
+                frame.filename.ends_with("conv.py")
+                    || CONVOLUTIONS.iter().any(|n| frame.name.contains(n))
             })
         };
         let short_lived = |at: usize| match ops[at..] {

@@ -7,7 +7,7 @@ use allocheck_model::{AllocId, Bytes, Op, PoolId, Request, Trace};
 use super::ReadError;
 use super::table::Table;
 use crate::input::Input;
-use crate::what_if::lifetimes;
+use crate::lifetimes::lifetimes;
 
 const LOWER: &[&str] = &["lower", "begin", "start"];
 const UPPER: &[&str] = &["upper", "end"];

@@ -2,7 +2,6 @@
 
 mod minimalloc;
 mod profile;
-mod record;
 mod recording;
 mod rmm_log;
 pub(crate) mod table;
@@ -15,7 +14,7 @@ use allocheck_model::trace::Parser;
 use allocheck_model::{Op, Trace};
 
 pub use crate::error::ReadError;
-pub use record::{is_recordable, recording};
+pub use recording::{is_recordable, recording};
 pub use write::{Format, compressed_as};
 
 use crate::content::Content;
@@ -69,10 +68,9 @@ pub(crate) fn read_text(start: &str, text: Input, gpu: Option<u32>) -> Result<Jo
     }
     let is_report = || REPORTS.iter().any(|mark| start.contains(mark)) && !begins_trace(start);
     parse(start, text, gpu).map_err(|error| match error {
-        ReadError::Line(_) | ReadError::Content(_) if is_report() => ReadError::Content(
-            "it is a log or a report, which has no ops to replay; `allocheck explain` reads it"
-                .into(),
-        ),
+        ReadError::Line(_) | ReadError::Content(_) if is_report() => ReadError::Content(format!(
+            "it looks like a log or a report, and `allocheck explain` reads it. As a trace: {error}"
+        )),
         error => error,
     })
 }

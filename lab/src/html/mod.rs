@@ -5,18 +5,17 @@ mod segment_map;
 mod timeline;
 
 use allocheck_model::{Address, AllocId};
-use maud::{DOCTYPE, PreEscaped, html};
+use maud::{DOCTYPE, Markup, PreEscaped, html};
 use rustc_hash::FxHashMap;
 
 pub use explanation::explanation;
-pub use maud::Markup;
-pub use segment_map::segment_map;
-pub use timeline::timeline;
+use segment_map::segment_map;
+use timeline::timeline;
 
-use crate::compare::{COLUMNS, Comparison, Row, best_settings};
+use crate::compare::{COLUMNS, Comparison, Row};
 
 /// A whole page.
-pub fn page(title: &str, body: &Markup) -> String {
+fn page(title: &str, body: &Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -40,10 +39,10 @@ pub fn comparisons(all: &[Comparison]) -> String {
 }
 
 /// One trace's table, timelines and segment maps.
-pub fn comparison(comparison: &Comparison) -> Markup {
+fn comparison(comparison: &Comparison) -> Markup {
     let rows = &comparison.rows;
-    let best = best_settings(rows.iter().map(|(_, row)| row)).filter(|_| rows.len() > 1);
-    let is_best = |row: &Row| best.is_some_and(|best| std::ptr::eq(best, row));
+    let advice = comparison.advice();
+    let is_best = |row: &Row| advice.as_ref().is_some_and(|best| std::ptr::eq(best.row, row));
     // A policy that takes the whole card would flatten every other chart.
     let mut peaks: Vec<_> = rows.iter().map(|(_, row)| row.peak.reserved).collect();
     peaks.sort_unstable();
@@ -61,8 +60,8 @@ pub fn comparison(comparison: &Comparison) -> Markup {
                     }
                 }
             }
-            @if let Some(policy) = best.and_then(|row| row.policy.as_ref()) {
-                p { "Best of PyTorch's settings here: " code { "PYTORCH_CUDA_ALLOC_CONF=" (policy.conf()) } }
+            @if let Some(advice) = &advice {
+                p { @if advice.conf.is_empty() { "No setting beats PyTorch's defaults here: " } @else { "Best of PyTorch's settings here: " } code { "PYTORCH_CUDA_ALLOC_CONF=" (advice.conf) } }
             }
             ul.notes { @for note in comparison.notes() { li { (note) } } }
             h3 { "Over time" }
@@ -98,6 +97,6 @@ fn map_of(Comparison { job, .. }: &Comparison, row: &Row) -> Markup {
 }
 
 /// The key to a picture's colours.
-pub fn legend(classes: &[&str]) -> Markup {
+fn legend(classes: &[&str]) -> Markup {
     html! { p.legend { @for class in classes { span { i class=(class) {} (class) } } } }
 }

@@ -11,7 +11,8 @@ const ROW: f64 = 15.0;
 const GAP: f64 = 3.0;
 /// About how many rows all the memory takes.
 const ROWS: f64 = 12.0;
-/// Blocks are drawn as one until they are this wide, which bounds the size of the page.
+/// A block is drawn at least this wide, and not at all if its neighbours have covered it, which bounds
+/// the size of the page.
 const NARROWEST: f64 = 0.7;
 const MOST_SEGMENTS: usize = 1500;
 const MOST_PINS: usize = 8;
@@ -20,7 +21,7 @@ const MOST_FRAMES: usize = 24;
 
 /// A picture of the layout on one scale, and a table of the blocks that pin most. `stack_at` tells
 /// where the block at an address was allocated.
-pub fn segment_map(
+pub(super) fn segment_map(
     layout: &[Segment],
     policy: Option<&Policy>,
     stacks: &Stacks,

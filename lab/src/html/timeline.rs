@@ -10,7 +10,7 @@ const HEIGHT: f64 = 110.0;
 const MARGIN: f64 = 16.0;
 
 /// A chart whose top stands for `scale`. Each step shows the highest sizes of a stretch of ops.
-pub fn timeline(replay: &Replay, scale: Bytes) -> Markup {
+pub(super) fn timeline(replay: &Replay, scale: Bytes) -> Markup {
     let (course, floor) = (&replay.course, MARGIN + HEIGHT);
     let step = WIDTH / course.timeline.len().max(1) as f64;
     let area = |size: fn(&Usage) -> Bytes| {

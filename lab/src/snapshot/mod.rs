@@ -3,12 +3,15 @@
 mod history;
 mod ranges;
 mod read;
+mod reservations;
 mod start;
+mod state_name;
 mod write;
 
 use allocheck_model::{Action, Address, Bytes, Policy, PoolId, Segment, Span, StreamId};
 use strum::{EnumString, IntoStaticStr, VariantArray};
 
+pub(crate) use state_name::StateName;
 pub use write::write;
 
 use crate::job::{StackId, Stacks};
@@ -99,10 +102,6 @@ pub struct OomEntry {
     pub size: Bytes,
     /// What the card had free.
     pub device_free: Bytes,
-    /// The request's stream.
-    pub stream: StreamId,
-    /// Who asked.
-    pub stack: StackId,
     /// Whether a later request succeeded.
     pub survived: bool,
 }
@@ -112,12 +111,10 @@ impl Snapshot {
     pub fn ooms(&self) -> impl Iterator<Item = OomEntry> {
         let last_success = self.entries.iter().rposition(|entry| entry.event == Event::Alloc);
         let ooms = self.entries.iter().enumerate().filter(|(_, entry)| entry.event == Event::Oom);
-        ooms.map(move |(index, &Entry { span, stream, stack, .. })| OomEntry {
+        ooms.map(move |(index, &Entry { span, .. })| OomEntry {
             index,
             size: span.size,
             device_free: Bytes(span.address.0),
-            stream,
-            stack,
             survived: last_success > Some(index),
         })
     }

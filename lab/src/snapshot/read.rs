@@ -13,7 +13,7 @@ use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use strum::VariantArray;
 
-use super::{Entry, Event, Snapshot, Tensor};
+use super::{Entry, Event, Snapshot, StateName, Tensor};
 use crate::error::ReadError;
 use crate::gpus::choose_gpu;
 use crate::input::Input;
@@ -248,12 +248,10 @@ impl<'a> Reader<'a> {
             let at = number(block, "a block", "address", u64::MAX >> 1).map_or(reached, Address);
             let span = Span::new(at, Bytes(number(block, "a block", "size", LARGEST)?));
             reached = span.end();
-            let state = match heap.text(heap.get(block, "state")) {
-                Some("active_allocated") => BlockState::Live,
-                Some("inactive") => BlockState::Free,
-                Some(_) => BlockState::Pending,
-                None => return Err("a block of the snapshot has no `state`".into()),
-            };
+            let state = heap.text(heap.get(block, "state"));
+            let state = state.ok_or("a block of the snapshot has no `state`")?;
+            // A state that is new is taken to be neither usable nor the program's.
+            let state = state.parse::<StateName>().map_or(BlockState::Pending, BlockState::from);
             blocks.push(Block { span, state });
             if state != BlockState::Free {
                 let requested = [heap.get(block, "requested_size"), heap.get(early, "real_size")];

@@ -8,7 +8,7 @@ use allocheck_model::{
 use rustc_hash::FxHashMap;
 use strum::VariantArray;
 
-use super::{Entry, Event};
+use super::{Entry, Event, StateName};
 use crate::job::{Job, StackId};
 use crate::pickle::Writer;
 use crate::what_if::allocator_for;
@@ -214,11 +214,7 @@ impl<'a> Log<'a> {
                         out.text("address").number(block.span.address.0);
                         out.text("size").number(block.span.size.0);
                         out.text("requested_size").number(requested(block));
-                        out.text("state").text(match block.state {
-                            BlockState::Live => "active_allocated",
-                            BlockState::Pending => "active_pending_free",
-                            _ => "inactive",
-                        });
+                        out.text("state").text(StateName::from(block.state).into());
                         self.write_frames(out, request(block).map_or(StackId(0), |e| e.stack));
                     });
                 }

@@ -15,6 +15,8 @@ pub use family::{Family, Rules};
 pub use options::{Options, Value};
 pub use settings::{Key, Reservation, Settings};
 
+use crate::{Bytes, Kind};
+
 /// A set of rules with its settings.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
@@ -77,6 +79,9 @@ pub enum PolicyError {
 }
 
 impl Policy {
+    /// The [`Policy::mapping_page`] of all but PyTorch's large pool.
+    pub const SMALL_PAGE: Bytes = Bytes::mib(2);
+
     /// The family with its default settings.
     pub fn plain(family: Family) -> Policy {
         let values = if let Family::Peer(peer) = family { peer.defaults } else { &[] };
@@ -123,6 +128,15 @@ impl Policy {
     /// The settings, named or not.
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    /// The page in which an expandable segment of this kind is mapped, for those who report on a
+    /// layout. The model and the fast allocator each work it out for themselves.
+    pub fn mapping_page(&self, kind: Kind) -> Bytes {
+        match kind {
+            Kind::Large if self.family.is_pytorch() => self.settings.large_segment,
+            _ => Policy::SMALL_PAGE,
+        }
     }
 
     /// A peer's own settings.

@@ -6,7 +6,7 @@ use allocheck_model::{Bytes, ProcessUse, Request};
 use regex_lite::Regex;
 use serde::Serialize;
 
-use super::squeeze::pattern;
+use super::squeeze::{pattern, squeeze};
 
 /// The sizes that a message prints, to the nearest byte. Nothing is derived.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -181,9 +181,12 @@ impl Message {
     }
 }
 
+/// What the names of PyTorch's convolutions contain.
+pub const CONVOLUTIONS: [&str; 6] =
+    ["_conv_forward", "conv1d", "conv2d", "conv3d", "conv_transpose", "convolution"];
+
 /// The backward pass shows no frame of the operator that failed.
 fn in_convolution(frame: &str) -> Option<bool> {
     let is_blind = ["runbackward", "inbackward"].iter().any(|name| frame.contains(name));
-    let names = ["convforward", "conv1d", "conv2d", "conv3d", "convtranspose", "convolution"];
-    (!is_blind).then(|| names.iter().any(|name| frame.contains(name)))
+    (!is_blind).then(|| CONVOLUTIONS.iter().any(|name| frame.contains(&squeeze(name))))
 }

@@ -9,6 +9,7 @@ mod squeeze;
 use allocheck_model::sim::DeviceSpec;
 
 pub(super) use counters::Counters;
+pub(super) use message::CONVOLUTIONS;
 pub use message::{Figures, Message, Wording};
 pub(super) use smi::{Card, Smi};
 

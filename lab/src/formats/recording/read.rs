@@ -1,4 +1,4 @@
-//! Recordings of a real allocator: a header, then one JSON object for each op and its answers.
+//! From a recording to a trace that expects its answers.
 
 use std::collections::BTreeMap;
 
@@ -6,15 +6,16 @@ use allocheck_model::policy::Family;
 use allocheck_model::sim::{DeviceSpec, StreamOp};
 use allocheck_model::trace::{Expect, PACKED_PAGE, TraceError};
 use allocheck_model::{
-    Action, Address, AllocId, BlockState, Bytes, Counter, DriverCall, Home, Kind, MemoryStats, Op,
-    Policy, PoolId, Request, Segment, Span, StreamId, Trace,
+    Action, Address, AllocId, Bytes, Counter, DriverCall, Home, Kind, MemoryStats, Op, Policy,
+    PoolId, Request, Segment, Span, StreamId, Trace,
 };
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
-use super::ReadError;
+use crate::error::ReadError;
 use crate::gpus::DRIVER_MARGIN;
 use crate::input::Input;
+use crate::snapshot::StateName;
 
 #[derive(Deserialize)]
 struct Header {
@@ -78,34 +79,19 @@ struct RecordedSegment {
     kind: Kind,
     #[serde(default)]
     pool: PoolId,
-    blocks: Vec<(Bytes, RecordedState)>,
-}
-
-/// A block's state, in the words of PyTorch's snapshots (R51).
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum RecordedState {
-    ActiveAllocated,
-    #[serde(alias = "active_awaiting_free")]
-    ActivePendingFree,
-    Inactive,
+    blocks: Vec<(Bytes, StateName)>,
 }
 
 impl From<RecordedSegment> for Segment {
     fn from(recorded: RecordedSegment) -> Segment {
         let RecordedSegment { addr, size, stream, kind, pool, blocks } = recorded;
-        let state = |state| match state {
-            RecordedState::ActiveAllocated => BlockState::Live,
-            RecordedState::ActivePendingFree => BlockState::Pending,
-            RecordedState::Inactive => BlockState::Free,
-        };
         let (span, home) = (Span::new(addr, size), Home { owner: pool, kind, stream });
         let segment = Segment { span, home, expandable: false, blocks: Vec::new() };
-        segment.tiled(blocks.into_iter().map(|(size, recorded)| (size, state(recorded))))
+        segment.tiled(blocks.into_iter().map(|(size, recorded)| (size, recorded.into())))
     }
 }
 
-pub(super) fn read(text: Input) -> Result<Trace, ReadError> {
+pub fn read(text: Input) -> Result<Trace, ReadError> {
     let mut reader = Reader::default();
     text.for_each_line(|line, content| {
         let read = match content.trim() {

@@ -1,6 +1,7 @@
 //! Writes a run as a recording, so that it can stand as ground truth for a version and a card.
 
 use std::collections::BTreeSet;
+use std::fmt::Write;
 
 use allocheck_harness::{Answer, Transcript};
 use allocheck_model::sim::StreamOp;
@@ -72,12 +73,14 @@ pub fn recording(
     if let Some(op) = trace.ops.iter().find(|op| !is_recordable(op)) {
         return Err(format!("a recording has no way to say `{}`", trace.line(op)));
     }
-    let mut rows = vec![header(trace, subject, card)];
+    let mut text = String::new();
+    let mut write = |row: Value| writeln!(text, "{row}").expect("a string takes all");
+    write(header(trace, subject, card));
     // A recording's streams are idle unless they are held.
     let streams: BTreeSet<_> =
         trace.ops.iter().filter_map(|op| op.clone().stream_mut().copied()).collect();
     let mut held = if trace.setup.device.idle_streams { BTreeSet::new() } else { streams };
-    rows.extend(held.iter().map(|stream| json!({"op": "hold", "stream": stream})));
+    held.iter().for_each(|stream| write(json!({"op": "hold", "stream": stream})));
     let mut live = FxHashSet::default();
     for (op, answer) in trace.ops.iter().zip(&transcript.answers) {
         let row = match *op {
@@ -96,23 +99,19 @@ pub fn recording(
             Op::Stream(op, stream) => {
                 let stays_held =
                     op == StreamOp::Hold || op == StreamOp::Done && held.contains(&stream);
-                rows.extend(
-                    (op == StreamOp::Done && stays_held)
-                        .then(|| json!({"op": "drain", "stream": stream})),
-                );
+                if op == StreamOp::Done && stays_held {
+                    write(json!({"op": "drain", "stream": stream}));
+                }
                 _ = if stays_held { held.insert(stream) } else { held.remove(&stream) };
                 json!({"op": if stays_held { "hold" } else { "drain" }, "stream": stream})
             }
             Op::EmptyCache(_) => json!({"op": "empty_cache"}),
             _ => continue,
         };
-        rows.push(with_answer(row, answer));
+        write(with_answer(row, answer));
     }
-    rows.extend(
-        transcript
-            .memory_stats
-            .iter()
-            .map(|stats| json!({"op": "final_stats", "memory_stats": stats.by_key()})),
-    );
-    Ok(rows.iter().map(|row| format!("{row}\n")).collect())
+    if let Some(stats) = &transcript.memory_stats {
+        write(json!({"op": "final_stats", "memory_stats": stats.by_key()}));
+    }
+    Ok(text)
 }
