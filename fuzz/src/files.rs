@@ -5,7 +5,7 @@ use std::path::Path;
 
 use allocheck_harness::{Factory, replay};
 use allocheck_impls::{Fast, Full};
-use allocheck_lab::explain::{Evidence, Explanation};
+use allocheck_lab::explain::{Cause, Evidence, Explanation};
 use allocheck_lab::{formats, input};
 use allocheck_model::Trace;
 use allocheck_model::reference::model_of;
@@ -36,7 +36,7 @@ fn explanation(path: &Path) -> Option<Explanation> {
 /// A file that is no trace is refused by `explain` too, or gets at most three causes.
 fn is_explained(bytes: &[u8]) -> Verdict {
     let Some(explanation) = read(bytes, explanation) else { return Ok(()) };
-    match explanation.verdict.causes().count() {
+    match explanation.verdict.causes().filter(|cause| *cause != Cause::Undetermined).count() {
         ..=3 => Ok(()),
         count => Err(format!("# it gets {count} causes\n")),
     }

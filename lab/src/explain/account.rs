@@ -201,7 +201,7 @@ impl Smi {
     pub(super) fn processes_within(&self, figures: &Figures, gpu: u32) -> Option<Vec<ProcessUse>> {
         let on_card =
             self.processes.as_ref()?.iter().filter(|p| p.gpu.is_none_or(|own| own == gpu));
-        let listed: Vec<_> = on_card.map(|process| process.holds.clone()).collect();
+        let listed: Vec<_> = on_card.map(|process| process.holds).collect();
         let used = figures.capacity.map(|all| all.saturating_sub(figures.free.unwrap_or_default()));
         used.is_none_or(|used| sum(&listed) <= used + Bytes::mib(16) || agree(sum(&listed), used))
             .then_some(listed)
