@@ -90,7 +90,7 @@ impl Value {
         self == Value { tag: Tag::Bool, word: 1 }
     }
 
-    /// The number that [`Records::take`] gave it.
+    /// Its number, if it is a dict that was taken as a record.
     pub fn record(self) -> Option<usize> {
         (self.tag == Tag::Record).then_some(self.word as usize)
     }
