@@ -12,11 +12,16 @@
 //! ```
 
 pub mod compare;
+mod content;
+mod error;
 pub mod explain;
 pub mod formats;
+mod gpus;
 pub mod html;
 pub mod input;
 pub mod job;
+mod lifetimes;
+mod limits;
 pub mod pickle;
 pub mod snapshot;
 pub mod waste;
