@@ -62,7 +62,7 @@ pub fn compressed_as(path: &Path, contents: Vec<u8>) -> io::Result<Vec<u8>> {
             encoder.write_all(&contents).and_then(|()| encoder.finish())
         }
         "xz" => {
-            let mut encoder = XzWriter::new(Vec::new(), XzOptions::with_preset(3))?;
+            let mut encoder = XzWriter::new(Vec::new(), XzOptions::with_preset(1))?;
             encoder.write_all(&contents).and_then(|()| encoder.finish())
         }
         _ => Ok(contents),
