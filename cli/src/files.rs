@@ -1,5 +1,6 @@
 //! The files that commands read and write.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use allocheck_lab::formats;
@@ -56,5 +57,13 @@ pub fn check_reports<'a>(
 }
 
 pub fn write(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
-    write_atomically(path, contents).with_context(|| path.display().to_string())
+    // `/dev/stdout` may lead to a file that the shell is appending to.
+    let is_stdout =
+        identity(path).is_some_and(|file| Handle::stdout().is_ok_and(|out| out == file));
+    let written = if is_stdout {
+        std::io::stdout().write_all(contents)
+    } else {
+        write_atomically(path, contents)
+    };
+    written.with_context(|| path.display().to_string())
 }

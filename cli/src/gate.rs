@@ -120,6 +120,7 @@ impl Args {
             "difference": difference,
             "memory": measured.memory,
             "speed": measured.speed,
+        "untimed": measured.untimed,
         });
         Ok(Outcome { held: reasons.is_empty(), text: page, json })
     }

@@ -3,6 +3,9 @@
 //! Cases are numbered, and each is drawn from the seed and its number. Their results are taken in
 //! that order whichever thread ends first, so the failure that is reported is the lowest-numbered one.
 
+mod shrinking;
+mod tapes;
+
 use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::sync::Mutex;
@@ -10,18 +13,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use allocheck_model::Trace;
-use proptest::strategy::{Strategy, ValueTree};
-use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
-use crate::generate::{self, HEADER_WORDS};
-use crate::shrink::shrink;
 use crate::{CannotRun, Check, Class, Failure, Plan, Reach, Run, Subject, Violation};
-
-/// How many steps proptest gets to shrink a tape, before the passes that know traces take over.
-const TAPE_SHRINK_STEPS: usize = 400;
-
-/// A violation this early in its case leaves proptest nothing to gain.
-const ALREADY_SHORT: usize = 12;
 
 /// When a campaign ends, if nothing fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -185,28 +178,6 @@ impl Campaign<'_> {
         Ok(failure.map(|failure| self.shrink(subject, plan, Meaning::Failure, None, failure)))
     }
 
-    /// The tape of one case.
-    pub fn tape(&self, case: u64) -> Vec<u64> {
-        self.tape_tree(case).current()
-    }
-
-    /// Most cases are short, since most faults are; most ops are in the longer ones.
-    fn tape_tree(&self, case: u64) -> impl ValueTree<Value = Vec<u64>> + use<> {
-        let ops = match case {
-            _ if case % 10_007 == 1_500 => 250_000..300_000,
-            _ if case % 23 == 22 => 400..4_000,
-            _ if case % 3 == 2 => 33..400,
-            _ => 4..33,
-        };
-        let mut seed = [0; 16];
-        let halves = [mix(self.seed ^ mix(case)), mix(!case ^ mix(self.seed))];
-        seed.copy_from_slice(halves.map(u64::to_le_bytes).as_flattened());
-        let rng = TestRng::from_seed(RngAlgorithm::XorShift, &seed);
-        let config = Config { failure_persistence: None, ..Config::default() };
-        let tree = generate::tapes(ops).new_tree(&mut TestRunner::new_with_rng(config, rng));
-        tree.expect("a tape is never rejected")
-    }
-
     fn case_number(&self, turn: u64) -> u64 {
         turn.saturating_mul(self.shard.count).saturating_add(self.shard.index)
     }
@@ -281,78 +252,4 @@ impl Campaign<'_> {
             _ => (self.known)(violation, trace).map_or(Meaning::Failure, Meaning::Known),
         }
     }
-
-    /// The run's violation that has this meaning, and is like one of `check` if that is given.
-    fn violation_of(
-        &self,
-        run: Run,
-        trace: &Trace,
-        meaning: Meaning,
-        check: Option<Check>,
-    ) -> Option<Violation> {
-        // A shorter trace is recounted more often, so another check of the class may get in first.
-        let is_like = |a: Check, b: Check| {
-            a == b
-                || a.class() == b.class()
-                    && matches!(a.class(), Class::Accounting | Class::Conformance)
-        };
-        run.violation.into_iter().chain(run.findings).find(|violation| {
-            check.is_none_or(|check| is_like(check, violation.check))
-                && self.meaning(violation, trace) == meaning
-        })
-    }
-
-    fn failure_of(&self, mut run: Run, meaning: Meaning, check: Option<Check>) -> Option<Failure> {
-        let trace = run.trace.take()?;
-        let violation = self.violation_of(run, &trace, meaning, check)?;
-        Some(Failure { violation, trace, minimal: false })
-    }
-
-    fn shrink(
-        &self,
-        subject: &dyn Subject,
-        plan: &Plan,
-        meaning: Meaning,
-        case: Option<u64>,
-        mut failure: Failure,
-    ) -> Failure {
-        let (started, check) = (Instant::now(), failure.violation.check);
-        let allowed = self.shrink_time / if meaning == Meaning::Failure { 1 } else { 4 };
-        let out_of_time = || started.elapsed() > allowed || self.interrupted.load(Relaxed);
-        // Dropping a word lets later sizes aim afresh, which no change to a trace can do. It costs a
-        // run for each word, so it is for short tapes, and not for runs that end in a long wait.
-        let tree = case
-            .map(|case| self.tape_tree(case))
-            .filter(|_| check != Check::Hang && failure.violation.step >= ALREADY_SHORT);
-        if let Some(mut tree) =
-            tree.filter(|tree| tree.current().len() < HEADER_WORDS + TAPE_SHRINK_STEPS)
-        {
-            let mut has_next = tree.simplify();
-            for _ in (0..TAPE_SHRINK_STEPS).take_while(|_| !out_of_time()) {
-                if !has_next {
-                    break;
-                }
-                let run = subject.explore(plan, &tree.current()).ok();
-                let found = run.and_then(|run| self.failure_of(run, meaning, Some(check)));
-                has_next = if found.is_some() { tree.simplify() } else { tree.complicate() };
-                if let Some(found) =
-                    found.filter(|found| found.violation.step <= failure.violation.step)
-                {
-                    failure = found;
-                }
-            }
-        }
-        let kept: Vec<_> = plan.policies.iter().flat_map(|policy| policy.named()).collect();
-        let mut judge = |trace: &Trace| {
-            self.violation_of(subject.replay(trace).ok()?.run, trace, meaning, Some(check))
-        };
-        shrink(failure, &kept, &mut judge, &out_of_time)
-    }
-}
-
-/// Spreads the bits of a number, so that neighbouring seeds and cases share nothing.
-fn mix(number: u64) -> u64 {
-    let product = u128::from(number ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
-    let folded = (product >> 64) as u64 ^ product as u64;
-    (folded ^ folded >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93)
 }

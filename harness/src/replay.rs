@@ -21,7 +21,7 @@ pub use unchecked::Unchecked;
 use crate::guard::guarded;
 use crate::{CannotRun, Factory, Run, Session, Violation};
 
-/// How many departures and skipped ops are listed. The rest are only counted.
+/// How many departures and ignored ops are listed. The rest are only counted.
 const MOST_LISTED: usize = 20;
 
 /// The three sizes of an allocator's memory.
@@ -91,11 +91,11 @@ pub struct Replay {
     /// How many did not hold.
     pub departure_count: u64,
     /// How many the subject gave no means to check.
-    pub unchecked_count: u64,
+    pub skipped_expectations: u64,
     /// The indices of the first ops that did not apply.
-    pub skipped: Vec<usize>,
+    pub ignored: Vec<usize>,
     /// How many did not apply.
-    pub skipped_count: u64,
+    pub ignored_count: u64,
     /// How often a library or another process found no room on the card.
     pub refused_claims: u64,
     /// Whether the subject could not take the starting layout, and was asked for its blocks instead.
@@ -245,16 +245,16 @@ impl Replay {
     }
 
     /// How often anything went without memory: a request, a library or another process.
-    pub fn failures(&self) -> u64 {
+    pub fn shortages(&self) -> u64 {
         self.ooms + self.refused_claims
     }
 
     #[inline]
     fn note(&mut self, session: &Session, index: usize, op: &Op, applied: bool) {
         if !applied {
-            self.skipped_count += 1;
+            self.ignored_count += 1;
             self.refused_claims += u64::from(matches!(op, Op::Claim(..)));
-            self.skipped.extend((self.skipped.len() < MOST_LISTED).then_some(index));
+            self.ignored.extend((self.ignored.len() < MOST_LISTED).then_some(index));
         } else if let (Op::Alloc { .. }, Some((_, Err(error)))) = (op, session.last_answer()) {
             self.note_oom(index + 1, error);
         }
@@ -282,7 +282,7 @@ impl Replay {
     }
 
     fn compare(&mut self, index: usize, expected: &Expect, got: Option<Expect>) {
-        let Some(got) = got else { return self.unchecked_count += 1 };
+        let Some(got) = got else { return self.skipped_expectations += 1 };
         let is_address = matches!(expected, Expect::Address(_));
         self.recorded += u64::from(is_address);
         if got == *expected {

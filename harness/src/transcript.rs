@@ -30,18 +30,23 @@ pub struct Transcript {
 /// Runs a trace on a fresh allocator, and writes down its answers.
 pub fn transcribe(new: &Factory, trace: &Trace) -> Result<Transcript, CannotRun> {
     let mut answers = Vec::with_capacity(trace.ops.len());
+    let mut running = None;
     let mut note_last = |next: usize, session: &Session| {
-        let Some(op) = next.checked_sub(1).map(|last| &trace.ops[last]) else { return };
+        // A free that is held back for another stream runs out of its turn, or never.
+        let nothing = Answer { block: None, calls: Vec::new(), counters: *session.counters() };
+        answers.resize(answers.len().max(next).max(running.map_or(0, |last| last + 1)), nothing);
+        let Some(last) = running.replace(next) else { return };
+        let op = &trace.ops[last];
         let answer = session.last_answer().filter(|_| matches!(op, Op::Alloc { .. }));
         let calls = session.device().seen().calls.iter().filter(|call| call.action.is_recorded());
-        answers.push(Answer {
+        answers[last] = Answer {
             block: answer.map(|(_, answer)| match answer {
                 Ok(block) => Ok((block.address, block.size)),
                 Err(error) => Err(error.to_string()),
             }),
             calls: calls.copied().collect(),
             counters: *session.counters(),
-        });
+        };
     };
     let replay = replay(new, trace, &mut note_last)?;
     Ok(Transcript { answers, memory_stats: replay.memory_stats, violation: replay.run.violation })

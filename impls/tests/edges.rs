@@ -41,9 +41,9 @@ fn a_warm_start_counts_the_hole_beside_a_lone_block() {
 #[test]
 fn the_documented_policy_takes_no_settings_at_run_time() {
     let lines = "policy documented; settings expandable_segments:True";
-    assert_eq!(agreed(lines).skipped, [0]);
+    assert_eq!(agreed(lines).ignored, [0]);
     let model = InProcess::boxed(|setup, _| allocheck_model::reference::model_of(setup));
-    assert_eq!(model.replay(&lines.replace("; ", "\n").parse().unwrap()).unwrap().skipped, [0]);
+    assert_eq!(model.replay(&lines.replace("; ", "\n").parse().unwrap()).unwrap().ignored, [0]);
 }
 
 #[test]

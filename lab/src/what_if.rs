@@ -173,7 +173,7 @@ impl WhatIf {
     /// Whether all get their memory, libraries and other processes too. A failed request ends the run.
     pub fn fits(&self, contender: &Contender, setup: Setup) -> Result<bool, CannotRun> {
         if let Contender::Subject(..) = contender {
-            return Ok(self.replay_on(contender, setup, None)?.failures() == 0);
+            return Ok(self.replay_on(contender, setup, None)?.shortages() == 0);
         }
         let mut run = unchecked(&setup);
         Ok(self.compact_for(&run).iter().all(|op| run.apply(op).is_ok())

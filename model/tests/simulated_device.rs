@@ -179,3 +179,13 @@ fn the_ledger_charges_contexts_peers_and_the_mps_server() {
         assert_eq!((ledger.free(), ledger.card(1).free), (card.free, Bytes::mib(100)));
     }
 }
+
+#[test]
+fn an_event_that_was_never_recorded_is_a_misuse() {
+    let mut device = device(|_| {});
+    let event = device.record_event(S1).unwrap();
+    assert_eq!(device.wait_event(event), Ok(()));
+    let made_up = allocheck_model::Event(event.0 + 1);
+    assert_eq!(device.wait_event(made_up), Err(DriverError::InvalidValue));
+    assert!(matches!(device.seen().misuse, Some(Misuse::Illegal(_))));
+}

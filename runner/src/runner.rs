@@ -102,6 +102,10 @@ impl Subject for Runner {
                 break;
             }
         }
-        Ok(Replay { run, unchecked_count: trace.expectations.len() as u64, ..Replay::default() })
+        Ok(Replay {
+            run,
+            skipped_expectations: trace.expectations.len() as u64,
+            ..Replay::default()
+        })
     }
 }

@@ -162,3 +162,13 @@ fn a_workload_beyond_the_share_is_not_timed() {
     let output = Shell::new().command(&bench).env("ALLOCHECK_STAND_IN_CARD", "1").output().unwrap();
     assert!(String::from_utf8(output.stderr).unwrap().contains("the share is 1024.00 MiB"));
 }
+
+#[test]
+fn another_process_has_room_in_the_share_and_a_share_has_a_page() {
+    let shell = Shell::new();
+    shell.write("t", "process 7 2MiB\nalloc 1");
+    assert_eq!(on_stand_in(&shell, 0, &["replay", "t"])["skipped_ops"], 0);
+    let mut check = shell.command(&["check", "--device", "cuda", "--share", "1MiB"]);
+    let output = check.env("ALLOCHECK_STAND_IN_CARD", "1").output().unwrap();
+    assert!(String::from_utf8(output.stderr).unwrap().contains("less than one page"));
+}

@@ -237,3 +237,11 @@ fn tools_an_exception_with_no_cause_is_a_crash() {
         "{failure}"
     );
 }
+
+#[test]
+fn a_gate_passes_the_change_that_mends_a_crash() {
+    let (old, new) = (Shell::with_direct("segfault"), Shell::with_direct("none"));
+    let old = format!("lib:{}", old.path("direct.so").display());
+    let gate = ["gate", &old, "lib:direct.so", "--cases", "50", "--max-slowdown", "inf"];
+    assert_eq!(new.json(0, &gate)["untimed"][0], "live-1k");
+}

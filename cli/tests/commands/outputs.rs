@@ -53,3 +53,16 @@ fn a_link_is_written_through_and_a_file_keeps_its_permissions() {
     assert!(shell.run(&["convert", "a.trace", "pipe.trace"]).stdout.contains("a = alloc 1MiB"));
     assert!(shell.path("pipe.trace").is_symlink());
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_log_that_standard_output_is_appended_to_keeps_its_start() {
+    let shell = with_traces();
+    shell.write("log", "earlier\n");
+    std::os::unix::fs::symlink("/proc/self/fd/1", shell.path("out.trace")).unwrap();
+    let log = File::options().append(true).open(shell.path("log")).unwrap();
+    let mut convert = shell.command(&["convert", "a.trace", "out.trace"]);
+    assert!(convert.stdout(log).status().unwrap().success());
+    let log = fs::read_to_string(shell.path("log")).unwrap();
+    assert!(log.starts_with("earlier\n") && log.contains("a = alloc 1MiB"), "{log}");
+}

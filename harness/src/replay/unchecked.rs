@@ -68,6 +68,7 @@ impl Unchecked {
             }
             Op::Stream(op, stream) => device.streams_mut().apply(op, stream),
             Op::EmptyCache(only) if features.empty_cache && self.pools.may_flush(only) => {
+                self.pools.note_flush(only);
                 allocator.empty_cache(device, only);
             }
             Op::Refuse(refusal) => device.refuse(refusal),
@@ -95,7 +96,11 @@ impl Unchecked {
         }
         request.stream = if self.features.streams { request.stream } else { StreamId(0) };
         request.alignment *= u32::from(self.features.aligned_requests);
-        let block = self.allocator.alloc(&mut self.device, request)?;
+        let answer = self.allocator.alloc(&mut self.device, request);
+        if answer.is_err() || !self.device.seen().calls.is_empty() {
+            self.pools.note_flush(None);
+        }
+        let block = answer?;
         self.requested += request.size;
         self.allocated += block.size.unwrap_or(request.size);
         self.live[slot] = Some((block, request));

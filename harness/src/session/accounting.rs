@@ -194,10 +194,7 @@ impl Session {
     fn covers_a_page(&self, segment: &Segment, block: &Block) -> bool {
         let policy = self.policy.as_ref().filter(|policy| policy.family() != Family::Documented);
         let Some(policy) = policy.filter(|_| segment.expandable) else { return false };
-        let page = match segment.home.kind {
-            Kind::Small => Bytes::mib(2),
-            Kind::Large => policy.settings().large_segment,
-        };
+        let page = policy.mapping_page(segment.home.kind);
         // A mapped run begins on a page boundary.
         let offset = block.span.address - segment.span.address;
         offset.up(page) + page <= offset + block.span.size

@@ -1,30 +1,31 @@
 //! One allocator on one device, with every op checked.
 //!
-//! This file turns an op into calls of the subject and hands what comes back to the checks, which are
-//! beside it, one class to a file.
+//! This file holds the state and what becomes of a verdict. `ops` turns an op into calls of the subject
+//! and hands what comes back to the checks, which are beside it, one class to a file.
 
 mod accounting;
 mod conformance;
 mod echo;
 mod efficiency;
 mod live;
+mod ops;
 mod picture;
 pub(crate) mod pools;
 mod safety;
+mod start;
 mod threads;
 
 use allocheck_model::sim::{SimDevice, StreamOp};
-use allocheck_model::trace::StartSegment;
 use allocheck_model::{
-    AllocError, AllocId, Allocation, Allocator, Counter, Counters, Device, Features, Op, Policy,
-    PoolId, PoolOp, Request, Segment, Setup, StreamId,
+    AllocError, Allocation, Allocator, Counter, Counters, Features, Op, Policy, Request, Segment,
+    StreamId,
 };
 
 pub use live::Live;
 
 use crate::check::Verdict;
-use crate::guard::{guarded, silence_subject_panics, unless_it_cannot_run};
-use crate::{CannotRun, Check, Class, Factory, Reach, Reached, Run, Violation};
+use crate::guard::guarded;
+use crate::{Class, Reach, Reached, Run, Violation};
 use conformance::Lockstep;
 use efficiency::Efficiency;
 use live::LiveBlocks;
@@ -59,94 +60,7 @@ pub struct Session {
     run: Run,
 }
 
-/// Stands in for a subject that crashed while it was being made.
-struct Stillborn;
-
-impl Allocator for Stillborn {
-    fn alloc(&mut self, _: &mut dyn Device, _: Request) -> Result<Allocation, AllocError> {
-        Err(AllocError::OUT_OF_MEMORY)
-    }
-    fn free(&mut self, _: &mut dyn Device, _: Allocation, _: Request) {}
-}
-
 impl Session {
-    /// Makes the device and the allocator for a case of about `length` ops.
-    pub fn start(new: &Factory, setup: &Setup, length: usize) -> Result<Session, CannotRun> {
-        silence_subject_panics();
-        let mut device = SimDevice::new(&setup.device);
-        let (subject, crash) = match guarded(|| unless_it_cannot_run(|| new(setup, &mut device))) {
-            Ok(Ok(subject)) => (subject, None),
-            Ok(Err(cannot_run)) => return Err(cannot_run),
-            Err(crash) => (Box::new(Stillborn) as Box<dyn Allocator>, Some(crash)),
-        };
-        let mut session = Session {
-            features: subject.features(),
-            subject,
-            policy: setup.policy.clone(),
-            device,
-            model: setup.policy.is_some().then(|| Lockstep::new(setup)),
-            safety_only: false,
-            stopped: false,
-            live: LiveBlocks::default(),
-            pools: Pools::new(setup.policy.as_ref()),
-            efficiency: Efficiency::default(),
-            counters: Counters::default(),
-            streams: 1,
-            last_answer: None,
-            recount_every_op: length <= SHORT_CASE,
-            next_recount: LEAST_RECOUNT_INTERVAL as u64,
-            step: 0,
-            run: Run::default(),
-        };
-        session.note_checks_that_need_nothing();
-        let started = match crash {
-            Some(crash) => Err(crash),
-            None => match session.check_driver_calls() {
-                Ok(()) => session.take_start(&setup.start)?,
-                misuse => misuse,
-            },
-        };
-        session.conclude(started);
-        Ok(session)
-    }
-
-    /// A subject that cannot adopt segments is asked for their blocks instead.
-    fn take_start(&mut self, start: &[StartSegment]) -> Result<Verdict, CannotRun> {
-        if !self.features.adopt {
-            return Ok(start
-                .iter()
-                .flat_map(StartSegment::requests)
-                .try_for_each(|op| self.perform(&op).map(drop)));
-        }
-        for one in start {
-            one.validate().map_err(CannotRun)?;
-            self.device.preload(&one.segment).map_err(|error| {
-                let segment = one.segment.span;
-                CannotRun(format!("the device has no place for the segment of {segment}: {error}"))
-            })?;
-            if let Err(violation) = self.adopt(one) {
-                return Ok(Err(violation));
-            }
-        }
-        Ok(self.note(Session::check_counters))
-    }
-
-    fn adopt(&mut self, StartSegment { segment, live }: &StartSegment) -> Verdict {
-        let home = segment.home;
-        self.streams = self.streams.max(home.stream.0 + 1);
-        if let Some(retain) = self.pools.create_if_new(home.owner) {
-            self.change_pool(home.owner, retain)?;
-        }
-        let requests: Vec<_> = live.iter().map(|(_, size)| *size).collect();
-        let blocks = guarded(|| self.subject.adopt(segment, &requests))?;
-        let models = self.model.as_mut().map(|model| model.adopt(segment, &requests));
-        for (index, (&(id, size), block)) in live.iter().zip(blocks).enumerate() {
-            let model = models.as_ref().map_or(Allocation::NULL, |models| models[index]);
-            self.admit(Live::new(id, Request::new(size, home.stream), block, model, None))?;
-        }
-        Ok(())
-    }
-
     /// Runs and checks one op. Says whether it applied; once a safety check has failed, none does.
     #[inline]
     pub fn apply(&mut self, op: &Op) -> bool {
@@ -196,187 +110,6 @@ impl Session {
     fn documented(&self, violation: Violation) -> Violation {
         let picture = violation.focus.and_then(|focus| self.picture(focus));
         Violation { step: self.step, picture, ..violation }
-    }
-
-    fn perform(&mut self, op: &Op) -> Result<bool, Box<Violation>> {
-        match *op {
-            Op::Alloc { id, request, pool } => return self.alloc_in(id, request, pool),
-            Op::Free(id) => {
-                let Some(slot) = self.live.slot_of(id) else { return Ok(false) };
-                self.free(slot)?;
-            }
-            Op::Use(id, stream) => match self.live.slot_of(id) {
-                Some(slot) if self.features.record_stream => self.record_stream(slot, stream)?,
-                _ => return Ok(false),
-            },
-            Op::Stream(op, stream) => self.change_stream(op, stream),
-            Op::EmptyCache(only) if self.features.empty_cache && self.pools.may_flush(only) => {
-                self.empty_cache(only)?;
-            }
-            Op::Refuse(refusal) => {
-                self.device.refuse(refusal);
-                if !refusal.call.takes_memory() {
-                    (self.safety_only, self.model) = (true, None);
-                }
-            }
-            Op::Claim(holder, size) if self.device.ledger_mut().set(holder, size).is_ok() => {}
-            Op::Configure(ref conf) if self.features.configure && self.configure(conf)? => {}
-            _ if self.pool_op(op)? => self.check_driver_calls()?,
-            _ => return Ok(false),
-        }
-        self.efficiency.something_happened();
-        self.run.ops += 1;
-        Ok(true)
-    }
-
-    fn alloc_in(
-        &mut self,
-        id: AllocId,
-        request: Request,
-        pool: PoolId,
-    ) -> Result<bool, Box<Violation>> {
-        if self.live.slot_of(id).is_some() {
-            return Ok(false);
-        }
-        let request = self.adapted(request);
-        let entered = pool != PoolId::DEFAULT && self.pool_op(&Op::Enter(pool))?;
-        self.alloc(id, request, pool)?;
-        if entered {
-            self.pool_op(&Op::Leave(pool))?;
-        }
-        self.run.ops += 1;
-        Ok(true)
-    }
-
-    /// A request without what the subject does not take.
-    #[inline]
-    fn adapted(&mut self, mut request: Request) -> Request {
-        if !self.features.streams {
-            request.stream = StreamId(0);
-        }
-        if !self.features.aligned_requests {
-            request.alignment = 0;
-        }
-        self.streams = self.streams.max(request.stream.0 + 1);
-        request
-    }
-
-    /// Says whether the op is one for pools and applies.
-    fn pool_op(&mut self, op: &Op) -> Result<bool, Box<Violation>> {
-        let changes = self.features.pools.then(|| self.pools.translate(op)).flatten();
-        let Some((pool, changes)) = changes else { return Ok(false) };
-        changes.into_iter().flatten().try_for_each(|change| self.change_pool(pool, change))?;
-        Ok(true)
-    }
-
-    fn alloc(&mut self, id: AllocId, request: Request, pool: PoolId) -> Verdict {
-        let answer = guarded(|| self.subject.alloc(&mut self.device, request))?;
-        self.check_driver_calls()?;
-        let expected = self.model.as_mut().map(|m| m.run(&self.device, |m, d| m.alloc(d, request)));
-        if let Ok(block) = answer {
-            let model = expected.as_ref().and_then(|answer| answer.as_ref().ok().copied());
-            let owner = self.pools.owner(request.stream);
-            self.admit(Live::new(id, request, block, model.unwrap_or(Allocation::NULL), owner))?;
-            self.run.reach.add(Reached::Allocations, true);
-            self.run.reach.add(Reached::PoolAllocations, owner != Some(PoolId::DEFAULT));
-        }
-        self.run.reach.add(Reached::Ooms, answer.is_err());
-        if answer.is_err() || !self.device.seen().calls.is_empty() {
-            self.pools.note_flush(None);
-        }
-        self.note(Session::check_counters)?;
-        if let Some(expected) = expected.filter(|_| self.model.is_some()) {
-            self.note(|session| session.check_answer(&answer, &expected))?;
-        }
-        self.note(Session::check_against_model)?;
-        self.judge_efficiency(request, pool, &answer);
-        self.last_answer = Some((request, answer));
-        Ok(())
-    }
-
-    /// Takes a block off the live ones, with work on it queued on every stream that uses it.
-    #[inline]
-    fn retire(&mut self, slot: usize) -> Live {
-        let (block, merges) = self.live.remove(slot);
-        self.run.reach.add(Reached::Merges, merges);
-        self.run.reach.add(Reached::CrossStreamFrees, !block.other_streams.is_empty());
-        if block.span.size.0 > 0 {
-            for &stream in block.other_streams.iter().chain([&block.request.stream]) {
-                self.device.touch(stream, block.span);
-            }
-            self.efficiency.freed(&block);
-        }
-        block
-    }
-
-    fn free(&mut self, slot: usize) -> Verdict {
-        let Live { allocation, model, request, .. } = self.retire(slot);
-        self.call([allocation, model], |allocator, device, block| {
-            allocator.free(device, block, request)
-        })
-    }
-
-    fn record_stream(&mut self, slot: usize, stream: StreamId) -> Verdict {
-        self.streams = self.streams.max(stream.0 + 1);
-        let block = self.live.get_mut(slot);
-        // Work that is captured into a graph does not run.
-        let is_new = stream != block.request.stream && !block.other_streams.contains(&stream);
-        if is_new && !self.pools.capturing() {
-            block.other_streams.push(stream);
-        }
-        let blocks = [block.allocation, block.model];
-        if let Some(model) = &mut self.model {
-            model.note_use(stream);
-        }
-        self.call(blocks, |allocator, device, block| allocator.record_stream(device, block, stream))
-    }
-
-    fn change_stream(&mut self, op: StreamOp, stream: StreamId) {
-        self.device.streams_mut().apply(op, stream);
-        if let Some(model) = &mut self.model {
-            model.streams.apply(op, stream);
-        }
-    }
-
-    fn empty_cache(&mut self, only: Option<PoolId>) -> Verdict {
-        self.pools.note_flush(only);
-        self.call([(); 2], |allocator, device, ()| allocator.empty_cache(device, only))?;
-        if only.is_none() { self.note(Session::check_cache_is_empty) } else { Ok(()) }
-    }
-
-    fn change_pool(&mut self, pool: PoolId, op: PoolOp) -> Verdict {
-        guarded(|| self.subject.pool(&mut self.device, pool, op))?;
-        if let Some(model) = &mut self.model {
-            model.run(&self.device, |model, device| model.pool(device, pool, op));
-        }
-        Ok(())
-    }
-
-    fn configure(&mut self, conf: &str) -> Result<bool, Box<Violation>> {
-        let Some(Ok(policy)) = self.policy.as_ref().map(|policy| policy.reconfigured(conf)) else {
-            return Ok(false);
-        };
-        self.call([(); 2], |allocator, device, ()| {
-            allocator.configure(device, conf, policy.settings())
-        })?;
-        self.policy = Some(policy);
-        Ok(true)
-    }
-
-    /// Makes one call of the subject and of the model, each with its own argument, and checks it.
-    #[inline]
-    fn call<T: Copy>(
-        &mut self,
-        [subjects, models]: [T; 2],
-        call: impl Fn(&mut dyn Allocator, &mut dyn Device, T),
-    ) -> Verdict {
-        guarded(|| call(&mut *self.subject, &mut self.device, subjects))?;
-        self.check_driver_calls()?;
-        self.note(Session::check_counters)?;
-        if let Some(model) = &mut self.model {
-            model.run(&self.device, |model, device| call(model, device, models));
-        }
-        self.note(Session::check_against_model)
     }
 
     /// Checks the whole state.
@@ -486,24 +219,6 @@ impl Session {
 
     fn reach(&mut self) -> &mut Reach {
         &mut self.run.reach
-    }
-
-    fn note_checks_that_need_nothing(&mut self) {
-        let always = Check::ALL.iter().take_while(|check| **check <= Check::Hang);
-        let by_the_device = [
-            Check::Containment,
-            Check::LiveRelease,
-            Check::StreamOrder,
-            Check::DriverContract,
-            Check::NeedlessGrowth,
-        ];
-        self.safety_only = self.features.own_memory;
-        for check in always
-            .chain(&[Check::NeedlessGrowth])
-            .filter(|check| !(self.features.own_memory && by_the_device.contains(check)))
-        {
-            self.run.reach.made(*check);
-        }
     }
 }
 

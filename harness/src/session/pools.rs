@@ -1,6 +1,6 @@
 //! Which pool ops are valid now, and what each means to an allocator.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use allocheck_model::{Op, Policy, PoolId, PoolOp, PoolOptions, StreamId};
 
@@ -12,6 +12,8 @@ pub(crate) struct Pools {
     flexible: bool,
     pools: BTreeMap<PoolId, Pool>,
     routings: Vec<(PoolId, Option<StreamId>)>,
+    /// The released pools that no flush can have reached. A `MemPool`'s own sweep comes before any.
+    unswept: BTreeSet<PoolId>,
 }
 
 #[derive(Debug)]
@@ -19,14 +21,12 @@ struct Pool {
     /// The graphs and `MemPool` objects on it. At 0 it is released, and its id is never valid again.
     holders: u32,
     lends: bool,
-    /// Whether a flush may have come since its release. A `MemPool`'s own sweep comes before any.
-    swept: bool,
 }
 
 impl Pools {
     pub fn new(policy: Option<&Policy>) -> Pools {
         let flexible = policy.is_none_or(|policy| policy.family().rules().pool_options);
-        Pools { flexible, pools: BTreeMap::new(), routings: Vec::new() }
+        Pools { flexible, pools: BTreeMap::new(), routings: Vec::new(), unswept: BTreeSet::new() }
     }
 
     fn is_open(&self, pool: PoolId) -> bool {
@@ -61,19 +61,15 @@ impl Pools {
     pub fn may_flush(&self, only: Option<PoolId>) -> bool {
         match only {
             None => self.flexible || !self.is_routing(),
-            Some(pool) => {
-                self.flexible
-                    && !self.is_routing()
-                    && self.is_released(pool)
-                    && !self.pools[&pool].swept
-            }
+            Some(pool) => self.flexible && !self.is_routing() && self.unswept.contains(&pool),
         }
     }
 
     /// Notes that there may have been a flush of all released pools, or of one.
     pub fn note_flush(&mut self, only: Option<PoolId>) {
-        for (id, pool) in &mut self.pools {
-            pool.swept |= pool.holders == 0 && only.is_none_or(|only| only == *id);
+        match only {
+            Some(pool) => _ = self.unswept.remove(&pool),
+            None => self.unswept.clear(),
         }
     }
 
@@ -92,7 +88,7 @@ impl Pools {
 
     fn create(&mut self, pool: PoolId, options: PoolOptions) -> Option<PoolOp> {
         (pool != PoolId::DEFAULT && !self.pools.contains_key(&pool)).then(|| {
-            self.pools.insert(pool, Pool { holders: 1, lends: options.use_on_oom, swept: false });
+            self.pools.insert(pool, Pool { holders: 1, lends: options.use_on_oom });
             PoolOp::Retain(options)
         })
     }
@@ -110,10 +106,7 @@ impl Pools {
                     return None;
                 }
                 self.routings.push((pool, Some(stream)));
-                self.pools
-                    .entry(pool)
-                    .or_insert(Pool { holders: 0, lends: false, swept: false })
-                    .holders += 1;
+                self.pools.entry(pool).or_insert(Pool { holders: 0, lends: false }).holders += 1;
                 (pool, [Some(PoolOp::Open { capture: Some(stream) }), None])
             }
             Op::Leave(pool) => {
@@ -123,6 +116,7 @@ impl Pools {
             }
             Op::Release(pool) if self.is_held(pool) && !self.is_open(pool) => {
                 self.pools.get_mut(&pool)?.holders -= 1;
+                self.unswept.extend(self.is_released(pool).then_some(pool));
                 (pool, [Some(PoolOp::Release), None])
             }
             _ => return None,

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use allocheck_model::{Bytes, Op, Trace};
+use allocheck_model::{Bytes, Op, Request, Trace};
 
 use super::Shrinker;
 
@@ -63,8 +63,8 @@ pub(super) fn drop_pairs(shrinker: &mut Shrinker) {
 
 fn size_of(op: &Op) -> Option<Bytes> {
     match op {
-        Op::Alloc { request, .. } if request.size.0 < 1 << 60 => Some(request.size),
-        Op::Claim(_, size) if size.0 < 1 << 60 => Some(*size),
+        Op::Alloc { request, .. } if request.size < Request::TOO_LARGE => Some(request.size),
+        Op::Claim(_, size) if *size < Request::TOO_LARGE => Some(*size),
         _ => None,
     }
 }

@@ -5,5 +5,6 @@ mod cases;
 mod conformance;
 mod efficiency;
 mod liar;
+mod replays;
 mod session;
 mod threads;

@@ -55,7 +55,7 @@ fn an_op_that_does_not_apply_is_skipped() {
         ),
     ] {
         let replay = lies.replay(lines);
-        assert_eq!((replay.run.violation, &replay.skipped[..]), (None, skipped), "{lines}");
+        assert_eq!((replay.run.violation, &replay.ignored[..]), (None, skipped), "{lines}");
     }
     // A replay makes up for a subject that lacks `record_stream`, so this asks the session itself.
     let mut session =
@@ -138,7 +138,7 @@ fn a_starting_layout_is_adopted_or_else_requested() {
     let adopted = HONEST.replay(lines);
     let requested = Lies { features: |features| features.adopt = false, ..HONEST }.replay(lines);
     for (replay, segments) in [(adopted, 0), (requested, 1)] {
-        assert_eq!((replay.run.violation, replay.skipped_count), (None, 0));
+        assert_eq!((replay.run.violation, replay.ignored_count), (None, 0));
         assert_eq!(replay.run.reach.count(Reached::Segments), segments);
     }
 }

@@ -160,6 +160,10 @@ impl Device for Mirror<'_> {
         self.simulated.memory_info()
     }
 
+    fn is_mapped(&mut self, span: Span) -> bool {
+        self.simulated.is_mapped(span)
+    }
+
     fn page_handles(&mut self) -> Option<&mut dyn PageHandles> {
         Some(self)
     }

@@ -61,17 +61,27 @@ enum Call {
     Unreserve { address: Address, size: Bytes },
     Map { address: Address, size: Bytes },
     Unmap { address: Address, size: Bytes },
-    RecordEvent { stream: u8 },
+    RecordEvent { stream: u32 },
     EventFinished { event: u64 },
     WaitEvent { event: u64 },
-    StreamWaitEvent { stream: u8, event: u64 },
-    WaitStream { stream: u8 },
+    StreamWaitEvent { stream: u32, event: u64 },
+    WaitStream { stream: u32 },
     MemoryInfo,
+}
+
+fn stream_numbered(number: u32) -> StreamId {
+    if number >= StreamId::LIMIT {
+        exit::cannot_run(format!(
+            "the program names stream {number}; streams are below {}",
+            StreamId::LIMIT
+        ));
+    }
+    StreamId(number)
 }
 
 impl Call {
     fn answer(self, device: &mut dyn Device) -> Result<Value, DriverError> {
-        let (id, nothing) = (|stream: u8| StreamId(stream.into()), |()| json!({}));
+        let (id, nothing) = (stream_numbered, |()| json!({}));
         match self {
             Call::Malloc { size } => device.malloc(size).map(|address| json!({"address": address})),
             Call::Free { address } => device.free(address).map(nothing),

@@ -133,7 +133,7 @@ impl Bin {
     }
 
     /// Every block of at least `size` bytes, in order.
-    pub fn in_order(&self, blocks: &Blocks, size: u64) -> impl Iterator<Item = BlockId> {
+    pub fn in_order<'a>(&'a self, blocks: &'a Blocks, size: u64) -> impl Iterator<Item = BlockId> {
         std::iter::successors(self.best(blocks, size), |block| self.after(blocks, *block))
     }
 

@@ -111,6 +111,6 @@ impl<S: Stats> Allocator for Fast<S> {
     }
 
     fn memory_stats(&self) -> Option<MemoryStats> {
-        self.stats.complete(&self.rare)
+        self.stats.memory_stats(&self.rare)
     }
 }

@@ -23,7 +23,7 @@ pub trait Stats: Debug + Default {
     /// The present values.
     fn counters(&self) -> Counters;
     /// The whole of `memory_stats()`, given the part that no hit moves.
-    fn complete(&self, _rare: &MemoryStats) -> Option<MemoryStats> {
+    fn memory_stats(&self, _rare: &MemoryStats) -> Option<MemoryStats> {
         None
     }
 }
@@ -268,7 +268,7 @@ impl Stats for Full {
         self.joint.totals.counters().with(Counter::InactiveSplit, inactive)
     }
 
-    fn complete(&self, rare: &MemoryStats) -> Option<MemoryStats> {
+    fn memory_stats(&self, rare: &MemoryStats) -> Option<MemoryStats> {
         let gauges = |figure: fn(&Figures) -> Peaked, sum: fn(&Risen) -> u64| {
             let [small, large] = self.by_kind.map(|(own, risen)| figure(&own).gauge(sum(&risen)));
             let risen = small.allocated.wrapping_add(large.allocated) as u64;

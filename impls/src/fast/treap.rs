@@ -4,9 +4,9 @@
 //! stays. So the treap's left spine is linked upwards, from the least block to the root, and an op
 //! costs the logarithm of the block's rank rather than of the class's size.
 //!
-//! Most blocks share the lowest priority, and those lie on the spine with nothing under them. So a
-//! class of a few blocks is a sorted list, with no rotation for the processor to mispredict, and only a
-//! crowd is a tree.
+//! Most blocks share the lowest priority, and up to the first that does not, they lie on the spine with
+//! nothing under them. So a class of a few blocks is a sorted list, with no rotation for the processor
+//! to mispredict, and only a crowd is a tree.
 //!
 //! A block on the spine keeps the next one up as its first child. Its second is, as anywhere else, the
 //! subtree of the blocks that follow it. Links are cells, so that a search can hand back the very link
@@ -165,7 +165,7 @@ fn remove_among_others(least: &Link, blocks: &Blocks, block: BlockId) {
     let mut link = &blocks[before].children[HIGHER];
     if spine_link.get() != block {
         while link.get() != block {
-            debug_assert_ne!(link.get(), EDGE, "a free block is in its bin");
+            assert_ne!(link.get(), EDGE, "a free block is in its bin");
             link = &blocks[link.get()].children[usize::from(blocks.precedes(link.get(), block))];
         }
         return unite(link, blocks, first_child, following);

@@ -77,7 +77,7 @@ impl Row {
             }
         }
         let roomy_peak_reserved =
-            match setup.limit.is_some() || replay.failures() + replay.course.refusals > 0 {
+            match setup.limit.is_some() || replay.shortages() + replay.course.refusals > 0 {
                 true => peak_on(on_card(&setup, roomy(what_if).max(setup.device.capacity)))?,
                 false => replay.peak.reserved,
             };

@@ -69,7 +69,7 @@ fn best_settings<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Option<&'a Row>
     let is_pytorch = |row: &&Row| row.policy.as_ref().is_some_and(|p| p.family().is_pytorch());
     let mut rows: Vec<&Row> = rows.into_iter().filter(is_pytorch).collect();
     let measures: [fn(&Row) -> u64; 3] = [
-        |row| row.replay.failures(),
+        |row| row.replay.shortages(),
         |row| row.smallest_card.capacity.unwrap_or(Bytes(u64::MAX)).0,
         // A recorded run may start with a cache that no what-if has.
         |row| match row.is_recorded && row.roomy_peak_reserved == row.peak.reserved {

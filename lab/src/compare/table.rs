@@ -45,7 +45,7 @@ impl Comparison {
                 or_dash(
                     row.gap(self.what_if.lower_bound()).map(|gap| format!("{:.1}%", gap * 100.0)),
                 ),
-                row.replay.failures().to_string(),
+                row.replay.shortages().to_string(),
                 or_dash(row.replay.course.retries.map(|count| count.to_string())),
                 row.driver_calls.to_string(),
                 format!("{:.1}", row.driver_time.as_secs_f64() * 1e3),

@@ -56,7 +56,7 @@ fn comparison(comparison: &Comparison) -> Markup {
                     caption { "Sizes in MiB. Rounding, holes and idle are the waste at the peak." }
                     tr { @for heading in COLUMNS { th { (heading) } } }
                     @for (cells, (_, row)) in comparison.cells().iter().zip(rows) {
-                        tr.best[is_best(row)].failed[row.replay.failures() > 0] { @for cell in cells { td { (cell) } } }
+                        tr.best[is_best(row)].failed[row.replay.shortages() > 0] { @for cell in cells { td { (cell) } } }
                     }
                 }
             }

@@ -40,7 +40,7 @@ pub(super) struct Segment {
     /// The page size of an expandable segment.
     pub page: Option<Bytes>,
     /// How many segments were made before it where age counts (V1), and 0 where it does not.
-    age: u64,
+    serial: u64,
     first: BlockId,
 }
 
@@ -48,7 +48,7 @@ pub(super) struct Segment {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     size: Bytes,
-    age: u64,
+    serial: u64,
     address: Address,
     id: BlockId,
 }
@@ -149,9 +149,9 @@ impl Heap {
         state: BlockState,
     ) -> BlockId {
         let first = BlockId(self.blocks.vacant_key() as u32);
-        let age = if self.oldest_first { self.made } else { 0 };
+        let serial = if self.oldest_first { self.made } else { 0 };
         self.made += 1;
-        let segment = self.segments.insert(Segment { span, home, page, age, first }) as u32;
+        let segment = self.segments.insert(Segment { span, home, page, serial, first }) as u32;
         let (Span { address, size }, requested) = (span, Bytes::ZERO);
         let (below, above, stamp) = (None, None, self.clock);
         self.blocks.insert(Block { address, size, state, requested, below, above, segment, stamp });
@@ -163,6 +163,12 @@ impl Heap {
     pub fn remove(&mut self, id: BlockId) {
         self.unlist(id);
         self.segments.remove(self.blocks.remove(id.0 as usize).segment as usize);
+    }
+
+    /// R27: drops the lists of a pool that has no segment left.
+    pub fn forget(&mut self, owner: PoolId) {
+        self.free.retain(|home, _| home.owner != owner);
+        self.unmapped.retain(|home, _| home.owner != owner);
     }
 
     /// R12: the low `size` bytes of a free block become live, and the rest stays free.
@@ -271,10 +277,10 @@ impl Heap {
             assert!(changed, "a vacant block is listed exactly once");
         }
         let Block { address, size, state, .. } = *self.block(id);
-        let Segment { home, age, page, span, .. } = *self.segment(id);
+        let Segment { home, serial, page, span, .. } = *self.segment(id);
         match state {
             BlockState::Free => {
-                set(self.free.entry(home).or_default(), Rank { size, age, address, id }, listed);
+                set(self.free.entry(home).or_default(), Rank { size, serial, address, id }, listed);
                 // R37.
                 if page.is_none() && size < span.size {
                     let sign = if listed { 1 } else { -1 };

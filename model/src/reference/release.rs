@@ -63,6 +63,7 @@ impl Reference {
             self.sweep(device, pool, Kind::Large);
             if self.heap.segments().all(|segment| segment.home.owner != pool) {
                 self.owners.forget(pool);
+                self.heap.forget(pool);
             }
         }
         self.return_empty_arena(device);

@@ -29,6 +29,15 @@ impl SimDevice {
         Err(if call.obtains() { DriverError::OutOfMemory } else { DriverError::Unknown })
     }
 
+    /// The same for a call on an event. A wait for one that is made up would finish work yet to come.
+    fn enter_with(&mut self, call: Call, event: Event) -> Result<(), DriverError> {
+        if !self.streams.knows(event) {
+            return self
+                .illegal(DriverError::InvalidValue, "an event that was never recorded".into());
+        }
+        self.enter(call)
+    }
+
     fn illegal<T>(&mut self, error: DriverError, what: String) -> Result<T, DriverError> {
         self.seen.misuse.get_or_insert_with(|| Misuse::Illegal(format!("{what}: {error}")));
         Err(error)
@@ -209,15 +218,15 @@ impl Device for SimDevice {
     }
 
     fn event_finished(&mut self, event: Event) -> Result<bool, DriverError> {
-        self.enter(Call::QueryEvent).map(|()| self.streams.is_finished(event))
+        self.enter_with(Call::QueryEvent, event).map(|()| self.streams.is_finished(event))
     }
 
     fn wait_event(&mut self, event: Event) -> Result<(), DriverError> {
-        self.enter(Call::Wait).map(|()| self.streams.finish_to(event))
+        self.enter_with(Call::Wait, event).map(|()| self.streams.finish_to(event))
     }
 
     fn stream_wait_event(&mut self, stream: StreamId, event: Event) -> Result<(), DriverError> {
-        self.enter(Call::Wait).map(|()| self.streams.order_after(stream, event))
+        self.enter_with(Call::Wait, event).map(|()| self.streams.order_after(stream, event))
     }
 
     fn wait_stream(&mut self, stream: StreamId) -> Result<(), DriverError> {

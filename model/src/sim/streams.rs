@@ -80,6 +80,12 @@ impl Streams {
         Event(u64::from(id.0) << TICK_BITS | self.queue(id))
     }
 
+    /// Whether [`record`](Self::record) can have given this event.
+    pub(super) fn knows(&self, event: Event) -> bool {
+        let (id, tick) = parts(event);
+        self.streams.get(id.0 as usize).is_some_and(|stream| (1..=stream.queued).contains(&tick))
+    }
+
     /// Whether the work before an event has finished.
     pub fn is_finished(&self, event: Event) -> bool {
         let (id, tick) = parts(event);

@@ -27,10 +27,10 @@ use crate::task::{Local, Reply, Task};
 const TICK: u8 = 25;
 
 /// How long a subject may take to load and start.
-const PATIENCE_AT_THE_START: Duration = Duration::from_secs(30);
+const TIMEOUT_AT_THE_START: Duration = Duration::from_secs(30);
 
 /// How long a benchmark may go without a sign of life, since its loop gives none.
-const PATIENCE_WHILE_TIMING: Duration = Duration::from_secs(300);
+const TIMEOUT_WHILE_TIMING: Duration = Duration::from_secs(300);
 
 /// A generated case that is still making progress after this long is given up, with no verdict.
 const LONGEST_CASE: Duration = Duration::from_secs(30);
@@ -56,6 +56,7 @@ struct Supervisor {
 
 /// Serves the socket on standard input until it closes.
 pub(crate) fn serve() -> io::Result<()> {
+    exit::report_to_supervisor();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     dup2_stdin(File::open("/dev/null")?)?;
     let (foreign, gpu): Assignment = wire::decode(&wire::receive(&socket)?)?;
@@ -137,8 +138,8 @@ impl Supervisor {
                 last_beat = Instant::now();
             }
             let timeout = match task {
-                Task::Time(_) => PATIENCE_WHILE_TIMING,
-                _ if pulse == 0 => PATIENCE_AT_THE_START.max(timeout),
+                Task::Time(_) => TIMEOUT_WHILE_TIMING,
+                _ if pulse == 0 => TIMEOUT_AT_THE_START.max(timeout),
                 _ => timeout,
             };
             if last_beat.elapsed() > timeout {

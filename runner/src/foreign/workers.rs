@@ -18,7 +18,7 @@ use crate::WORKER_ARGUMENT;
 use crate::task::{Host, Reply, Task};
 
 /// Once a subject has hung, an op gets this share of the usual timeout, or shrinking would take all day.
-const IMPATIENCE: u32 = 20;
+const TIMEOUT_CUT: u32 = 20;
 
 /// As many workers as there have been tasks at once.
 pub(super) struct Workers {
@@ -85,7 +85,7 @@ impl Host for Workers {
         let worker = idle().pop();
         let worker = worker.map_or_else(|| Worker::start(&self.assignment), Ok)?;
         let is_shrinking_a_hang = matches!(task, Task::Replay(_)) && self.has_hung.load(Relaxed);
-        let timeout = self.timeout / if is_shrinking_a_hang { IMPATIENCE } else { 1 };
+        let timeout = self.timeout / if is_shrinking_a_hang { TIMEOUT_CUT } else { 1 };
         let reply = worker.ask(&(timeout, task))?;
         if let (Task::Explore(..), Reply::Run(run)) = (task, &reply) {
             self.has_hung.fetch_or(run.violation_of(Check::Hang).is_some(), Relaxed);

@@ -91,6 +91,8 @@ pub struct Measured {
     pub memory: Vec<MemoryRow>,
     /// Speed, by workload.
     pub speed: Vec<SpeedRow>,
+    /// The workloads that only the new side gets through.
+    pub untimed: Vec<String>,
 }
 
 /// The comparison of two subjects.
@@ -134,7 +136,14 @@ impl Gate<'_> {
             .filter_map(|(name, trace)| Workload::from_trace(name, trace.clone()));
         for workload in standard.chain(own) {
             (self.before_step)(&format!("speed on {}", workload.name))?;
-            measured.speed.push(speed(&self.sides, &workload, self.thresholds)?);
+            match speed(&self.sides, &workload, self.thresholds) {
+                Ok(row) => measured.speed.push(row),
+                // The change may be the very one that mends the old side.
+                Err(_) => {
+                    time(&self.sides[1..], &workload, 1)?;
+                    measured.untimed.push(workload.name);
+                }
+            }
         }
         Ok(measured)
     }
@@ -153,9 +162,15 @@ fn memory(sides: &[Side; 2], name: &str, trace: &Trace) -> Result<MemoryRow, Can
     Ok(MemoryRow {
         trace: name.to_owned(),
         peak_reserved: sound.map(|replay| Some(replay?.peak.reserved)),
-        ooms: sound.map(|replay| replay.map(Replay::failures)),
+        ooms: sound.map(|replay| replay.map(Replay::shortages)),
         violation: unlisted.map(ToString::to_string),
     })
+}
+
+fn time(sides: &[Side], workload: &Workload, rounds: usize) -> Result<Vec<Times>, CannotRun> {
+    let race = Race { rounds, slice: Duration::from_millis(40), threads: 1 };
+    let entrants: Vec<_> = sides.iter().map(|side| (side.loaded, side.policy.clone())).collect();
+    Ok(race.run(&entrants, workload, &|| {})?.into_iter().flatten().collect())
 }
 
 /// Times both sides in turn. What looks slower is timed again at greater length, and must look so again.
@@ -165,10 +180,7 @@ fn speed(
     thresholds: Thresholds,
 ) -> Result<SpeedRow, CannotRun> {
     let measure = |rounds| {
-        let race = Race { rounds, slice: Duration::from_millis(40), threads: 1 };
-        let entrants = sides.each_ref().map(|side| (side.loaded, side.policy.clone()));
-        let times: Vec<Times> =
-            race.run(&entrants, workload, &|| {})?.into_iter().flatten().collect();
+        let times = time(sides, workload, rounds)?;
         let ratios = times[1].over(&times[0]);
         // Noise only ever adds time, so the best rounds are compared as well as the paired ones.
         let best = times[1].quantile(0.0) / times[0].quantile(0.0);

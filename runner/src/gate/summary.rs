@@ -67,7 +67,7 @@ pub fn markdown(
         page += &format!("| {} | {old} | {new} | {change} | {before} → {after} |\n", text(trace));
     }
 
-    if measured.speed.is_empty() {
+    if measured.speed.is_empty() && measured.untimed.is_empty() {
         return page + "\n### Speed\n\nSkipped, since a check has failed.\n";
     }
     page += "\n### Speed\n\n| Workload | Old ns/op | New ns/op | Ratio | At least |\n|---|--:|--:|--:|--:|\n";
@@ -77,5 +77,7 @@ pub fn markdown(
             text(workload)
         );
     }
+    let untimed = measured.untimed.iter().map(|workload| text(workload));
+    page.extend(untimed.map(|workload| format!("| {workload} | fails | | skipped | |\n")));
     page
 }

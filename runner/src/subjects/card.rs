@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use allocheck_cuda::{Card, CardFault, CudaDevice, OnCard};
 use allocheck_harness::{CannotRun, Check, InProcess, Violation};
+use allocheck_model::sim::Holder;
 use allocheck_model::trace::{Expect, Expectation};
-use allocheck_model::{Bytes, Device, GIB, Trace};
+use allocheck_model::{Bytes, Device, GIB, Op, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::task::Local;
@@ -75,11 +76,16 @@ impl CardShare {
         let mut card = CudaDevice::open(gpu).map_err(|error| CannotRun(error.to_string()))?;
         let free = card.memory_info().free;
         let share = share.unwrap_or(Bytes(free.0 / 4).min(LARGEST_USUAL_SHARE)).min(free);
+        if share < Bytes::mib(2) {
+            return Err(CannotRun(format!(
+                "a share of {share} is less than one page of the card, 2MiB"
+            )));
+        }
         Ok(CardShare { gpu, name: card.name(), share: share.down(Bytes::mib(2)) })
     }
 
     /// Holds a trace to the share, and drops what it expects of another driver's addresses. The total that
-    /// its policy sees stays as it was.
+    /// its policy sees stays as it was, unless the trace has other processes.
     pub fn confine(&self, trace: &mut Trace) {
         let is_of_addresses = |e: &Expectation| {
             matches!(e.what, Expect::Address(_) | Expect::Driver(_) | Expect::Layout(_))
@@ -90,14 +96,17 @@ impl CardShare {
         let setup = &mut trace.setup;
         let beyond = setup.device.capacity.saturating_sub(self.share);
         setup.device.capacity -= beyond;
-        setup.device.context += beyond;
+        // The total is kept up by a larger context, which another process would have to pay too.
+        if !trace.ops.iter().any(|op| matches!(op, Op::Claim(Holder::Process(_), _))) {
+            setup.device.context += beyond;
+        }
     }
 }
 
 fn report(fault: CardFault) -> ! {
     let corruption = match fault {
         CardFault::Corruption(corruption) => corruption,
-        // Only foreign code has a driver of its own, and that runs in a process that may end.
+        // Unwinding would make it a crash of the subject.
         #[cfg(target_os = "linux")]
         CardFault::OwnDriver => allocheck_foreign::exit::cannot_run(
             "the subject opens libcuda.so.1 by itself, so on a real card its calls cannot be seen; check it with --device sim",

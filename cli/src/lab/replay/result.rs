@@ -48,8 +48,8 @@ impl Replayed<'_> {
             "findings": replay.run.findings.iter().map(described).collect::<Vec<_>>(),
             "inferred": trace.inferred,
             "notes": self.notes,
-            "unchecked_expectations": replay.unchecked_count,
-            "skipped_ops": replay.skipped_count,
+            "unchecked_expectations": replay.skipped_expectations,
+            "skipped_ops": replay.ignored_count,
             "skipped": replay.run.reach.skipped(),
             "cards": replay.cards.iter().map(|(gpu, card)| json!({"gpu": gpu, "memory": card})).collect::<Vec<_>>(),
         })
@@ -143,8 +143,8 @@ fn describe_figures(text: &mut String, trace: &Trace, replay: &Replay) {
     }
     let expected = trace.expectations.len() as u64;
     if expected > 0 && replay.run.violation.is_none() {
-        let held = count(expected - replay.departure_count - replay.unchecked_count);
-        let unchecked = match replay.unchecked_count {
+        let held = count(expected - replay.departure_count - replay.skipped_expectations);
+        let unchecked = match replay.skipped_expectations {
             0 => String::new(),
             skipped => format!("; {} skipped, since the subject does not tell", count(skipped)),
         };
@@ -158,8 +158,8 @@ fn describe_figures(text: &mut String, trace: &Trace, replay: &Replay) {
         line(label, format!("requested {requested}, allocated {allocated}, reserved {reserved}"));
     }
     trace.inferred.iter().for_each(|what| line("inferred", what.clone()));
-    if let Some(&first) = replay.skipped.first() {
-        let (ops, op) = (counted(replay.skipped_count, "op"), trace.line(&trace.ops[first]));
+    if let Some(&first) = replay.ignored.first() {
+        let (ops, op) = (counted(replay.ignored_count, "op"), trace.line(&trace.ops[first]));
         let place = trace.lines.get(first).map_or(String::new(), |line| format!(" on line {line}"));
         line("ignored", format!("{ops} that did not apply, first `{op}`{place}"));
     }
