@@ -1,14 +1,14 @@
 //! The ways of running a trace agree on what its ops mean.
 
+use allocheck_harness::model::Setup;
 use allocheck_harness::model::reference::model_of;
-use allocheck_harness::model::{Setup, Trace};
-use allocheck_harness::{Campaign, Factory, Plan, Unchecked, replay, trace_of, transcribe};
+use allocheck_harness::{
+    Campaign, Check, Factory, Plan, Unchecked, replay, replay_without_model, trace_of, transcribe,
+};
+
+use crate::liar::{HONEST, Lies, trace};
 
 const MODEL: &Factory = &|setup, _| model_of(setup);
-
-fn trace(lines: &str) -> Trace {
-    lines.replace("; ", "\n").parse().unwrap()
-}
 
 #[test]
 fn an_unchecked_run_ends_as_a_checked_one() {
@@ -44,4 +44,24 @@ fn the_documented_policy_takes_no_expandable_start() {
     assert!(replay(MODEL, &start("pytorch"), &mut |_, _| {}).is_ok());
     let refused = replay(MODEL, &start("documented"), &mut |_, _| {}).unwrap_err();
     assert!(refused.0.contains("its own arena"));
+}
+
+#[test]
+fn a_replay_without_the_model_reports_its_checks_as_skipped() {
+    let trace = trace("policy pytorch; alloc 1");
+    let skips_placement =
+        |replay: allocheck_harness::Replay| replay.run.reach.skipped().contains(&Check::Placement);
+    assert!(skips_placement(replay_without_model(MODEL, &trace).unwrap()));
+    assert!(!skips_placement(replay(MODEL, &trace, &mut |_, _| {}).unwrap()));
+}
+
+#[test]
+fn the_streams_of_a_subject_with_memory_of_its_own_are_not_judged() {
+    let lines = "a = alloc 1; free a; alloc 1 @s1";
+    let careless = Lies { request: |request| request.stream.0 = 0, ..HONEST };
+    assert_eq!(careless.breaks(lines), Some(Check::StreamOrder));
+    assert_eq!(
+        Lies { features: |features| features.own_memory = true, ..careless }.breaks(lines),
+        None
+    );
 }

@@ -151,7 +151,7 @@ impl Blocks {
     /// The way in for an id that came from a caller.
     #[inline(always)]
     pub fn checked(&self, id: BlockId) -> &Node {
-        assert!(self.has(id), "the handle names no live block");
+        assert!(self.has(id), "the handle is not one of this allocator's");
         &self[id]
     }
 
