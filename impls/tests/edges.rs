@@ -122,3 +122,12 @@ fn expandable_segments_are_swept_after_their_setting_has_gone() {
          settings expandable_segments:False; empty_cache; expect reserved 0",
     );
 }
+
+#[test]
+fn ages_are_kept_once_collection_is_switched_on() {
+    agreed(
+        "policy pytorch; limit 120M; settings garbage_collection_threshold:0.5; \
+         a = alloc 20M; b = alloc 20M; c = alloc 20M; alloc 2M @s1; \
+         free c; alloc 2M @s1; free a; free b; alloc 30M; expect reserved 90M",
+    );
+}
