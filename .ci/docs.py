@@ -88,7 +88,12 @@ def fault_of(example: Example, folder: str, environment: dict[str, str]) -> str 
         command = re.sub(pattern, replacement, command)
     script = f"rm -rf allocheck-failures; {command}"
     done = subprocess.run(
-        ["bash", "-c", script], cwd=folder, env=environment, capture_output=True, text=True
+        ["bash", "-c", script],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
     )
     if done.returncode != example.expected_status():
         return f"exit status {done.returncode}\n{done.stdout}{done.stderr}"
