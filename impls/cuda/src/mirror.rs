@@ -60,6 +60,7 @@ impl Mirror<'_> {
         let Some(&(stream, real)) = self.card.events.get(&event.0) else { return Ok(()) };
         self.also(|card| {
             card.patterns.run(&mut card.device, stream)?;
+            card.device.wait_stream(stream)?;
             card.device.event_finished(real)?.then_some(()).ok_or(DriverError::Unknown)
         })
     }

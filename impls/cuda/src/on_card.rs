@@ -15,7 +15,6 @@ use crate::{Corruption, CudaDevice, NoCard, Patterns};
 /// A card that is ready for cases, one after another.
 #[derive(Debug)]
 pub struct Card {
-    // Dropped first, so that no gate is closed when the device waits.
     pub(crate) patterns: Patterns,
     pub(crate) device: CudaDevice,
     /// The real event and its stream, for each simulated one.
@@ -150,10 +149,7 @@ impl Allocator for OnCard {
         if let Some((span, word, streams)) = self.blocks.remove(&block.address) {
             let own_memory = self.features().own_memory;
             let card = self.card();
-            let read = streams
-                .into_iter()
-                .try_for_each(|s| card.patterns.read_later(&mut card.device, span, word, s));
-            card.note(read);
+            streams.into_iter().for_each(|stream| card.patterns.read_later(span, word, stream));
             // Its streams are its own, so it cannot know of the reads.
             if own_memory {
                 card.with_all_work_done(|_| Ok(()));

@@ -1,12 +1,12 @@
-//! Checks the bytes themselves: each block is filled with a word of its own, and read back at its free.
+//! Checks the bytes themselves: each block is filled with a word of its own, and read back after its free.
 //!
-//! A read is queued on every stream that uses the block, behind a gate: a wait on a word of host memory.
-//! So the stream really is busy with those bytes until the gate is opened, and an allocator that hands them
-//! out early has them overwritten first. Opening a gate early is always allowed, and only hides faults. It
-//! is done before anything that waits, so that nothing can wait on a closed gate.
+//! A read is owed by every stream that uses the block, and is only made once that stream has to have
+//! finished. So an allocator that hands the bytes out early has them overwritten first. Until then the
+//! read waits on the host: all streams share the card's queue of copies, where one that is held up would
+//! stop all the others.
 
+use std::collections::BTreeMap;
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use allocheck_model::{Address, Bytes, Device, DriverError, Span, StreamId};
 use cudarc::driver::sys;
@@ -14,21 +14,11 @@ use cudarc::driver::sys;
 use crate::CudaDevice;
 use crate::context::{Context, check, driver};
 
-/// Streams beyond these are not held, since a card has 8 queues and a held stream blocks the one it is on.
-const HELD_STREAMS: usize = 6;
-
-/// The most reads that wait on one stream, which is far from filling its queue.
+/// The most reads that are made at once.
 const READS: usize = 96;
 
 /// The words in one read. A longer block is read at both ends and at a place between.
 const WINDOW: usize = 1024;
-
-/// Host memory that the card reads and writes directly.
-#[repr(C)]
-struct Pinned {
-    gates: [AtomicU32; HELD_STREAMS],
-    windows: [[[u32; WINDOW]; READS]; HELD_STREAMS],
-}
 
 #[derive(Clone, Copy, Debug)]
 struct Read {
@@ -56,10 +46,9 @@ pub struct Corruption {
 #[derive(Debug)]
 pub struct Patterns {
     context: Context,
-    pinned: NonNull<Pinned>,
-    /// The card's address of the gates.
-    gates: u64,
-    reads: [Vec<Read>; HELD_STREAMS],
+    /// Room for [`READS`] windows, in host memory that the card writes directly.
+    pinned: NonNull<[u32; WINDOW]>,
+    owed: BTreeMap<StreamId, Vec<Read>>,
     fills: u32,
     /// The first that was found.
     pub corruption: Option<Corruption>,
@@ -74,48 +63,32 @@ fn words_of(block: Span) -> u64 {
 }
 
 impl Patterns {
-    /// Gets the card's streams ready.
+    /// Gets the card ready.
     pub fn new(card: &mut CudaDevice) -> Result<Patterns, DriverError> {
-        let (context, mut host, mut gates) = (card.context, null_mut(), 0);
-        check(driver!(
-            context,
-            cuMemHostAlloc(&mut host, size_of::<Pinned>(), sys::CU_MEMHOSTALLOC_DEVICEMAP)
-        ))?;
-        let pinned = NonNull::new(host.cast::<Pinned>()).ok_or(DriverError::Unknown)?;
-        // SAFETY: the memory is new and large enough, and zeros are a valid value.
-        unsafe { pinned.write_bytes(0, 1) };
-        let mut patterns = Patterns {
-            context,
-            pinned,
-            gates,
-            reads: Default::default(),
-            fills: 0,
-            corruption: None,
-        };
-        check(driver!(context, cuMemHostGetDevicePointer_v2(&mut gates, host, 0)))?;
-        patterns.gates = gates;
-        // The driver sets some things up at their first use, and may wait for the whole card to do it.
+        let (context, mut host) = (card.context, null_mut());
+        let size = READS * size_of::<[u32; WINDOW]>();
+        check(driver!(context, cuMemHostAlloc(&mut host, size, sys::CU_MEMHOSTALLOC_DEVICEMAP)))?;
+        let pinned = NonNull::new(host.cast()).ok_or(DriverError::Unknown)?;
+        let mut patterns =
+            Patterns { context, pinned, owed: BTreeMap::new(), fills: 0, corruption: None };
+        // Streams take some of the card's memory at their first use, which is not the subject's to lose.
         let scratch = Span::new(card.malloc(Bytes::mib(2))?, Bytes::mib(2));
-        for stream in (0..HELD_STREAMS as u32).map(StreamId) {
+        for stream in (0..6).map(StreamId) {
             let word = patterns.fill(card, scratch, stream)?;
-            patterns.read_later(card, scratch, word, stream)?;
+            patterns.read_later(scratch, word, stream);
             patterns.run(card, stream)?;
         }
         card.free(scratch.address).map(|()| patterns)
     }
 
-    fn gate(&self, index: usize) -> &AtomicU32 {
-        // SAFETY: the memory lives as long as `self`, and the card only reads the gates.
-        unsafe { &(*self.pinned.as_ptr()).gates[index] }
-    }
-
-    /// Fills a new block on its stream, and returns the word.
+    /// Fills a new block on its stream, after that stream's reads, and returns the word.
     pub fn fill(
         &mut self,
         card: &mut CudaDevice,
         block: Span,
         stream: StreamId,
     ) -> Result<u32, DriverError> {
+        self.run(card, stream)?;
         self.fills += 1;
         let (word, handle) = (self.fills.wrapping_mul(0x9e37_79b1), card.stream(stream)?);
         if words_of(block) > 0 {
@@ -124,90 +97,73 @@ impl Patterns {
                 cuMemsetD32Async(block.address.0, word, words_of(block) as usize, handle)
             ))?;
         }
-        self.run(card, stream).map(|()| word)
+        card.wait_stream(stream).map(|()| word)
     }
 
-    /// Queues reads of a block on a stream, which stays busy with them until it is [run](Self::run).
-    pub fn read_later(
-        &mut self,
-        card: &mut CudaDevice,
-        block: Span,
-        word: u32,
-        stream: StreamId,
-    ) -> Result<(), DriverError> {
-        let (index, length) = (stream.0 as usize, words_of(block).min(WINDOW as u64));
-        if index >= HELD_STREAMS || length == 0 {
-            return Ok(());
-        }
-        if self.reads[index].len() + 3 > READS {
-            self.run(card, stream)?;
-        }
-        let handle = card.stream(stream)?;
-        if self.reads[index].is_empty() {
-            let (gate, next) = (
-                self.gates + 4 * index as u64,
-                self.gate(index).load(Ordering::Relaxed).wrapping_add(1),
-            );
-            let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
-            check(driver!(self.context, cuStreamWaitValue32_v2(handle, gate, next, at_least)))?;
+    /// Notes that a stream has yet to read a block, which it does when it is [run](Self::run).
+    pub fn read_later(&mut self, block: Span, word: u32, stream: StreamId) {
+        let length = words_of(block).min(WINDOW as u64);
+        if length == 0 {
+            return;
         }
         let last = words_of(block) - length;
-        for start in
-            [0, last, u64::from(word) % (last + 1)].into_iter().take(if last == 0 { 1 } else { 3 })
-        {
+        let starts = [0, last, u64::from(word) % (last + 1)];
+        let reads = starts.into_iter().take(if last == 0 { 1 } else { 3 }).map(|start| {
             let window = Span::new(block.address + Bytes(4 * start), Bytes(4 * length));
-            // SAFETY: the slot is inside the pinned memory, and is not read before the stream is waited for.
-            let slot =
-                unsafe { &raw mut (*self.pinned.as_ptr()).windows[index][self.reads[index].len()] };
-            self.reads[index].push(Read { block, window, word });
-            check(driver!(
-                self.context,
-                cuMemcpyDtoHAsync_v2(slot.cast(), window.address.0, window.size.0 as usize, handle)
-            ))?;
-        }
-        Ok(())
+            Read { block, window, word }
+        });
+        self.owed.entry(stream).or_default().extend(reads);
     }
 
-    /// Opens a stream's gate, waits for the stream, and looks at what it read.
+    /// Makes the reads that a stream owes, and looks at what they find.
     pub fn run(&mut self, card: &mut CudaDevice, stream: StreamId) -> Result<(), DriverError> {
-        let index = stream.0 as usize;
-        let reads = self.reads.get_mut(index).map(std::mem::take).unwrap_or_default();
-        if !reads.is_empty() {
-            self.gate(index).fetch_add(1, Ordering::SeqCst);
+        let reads = self.owed.remove(&stream).unwrap_or_default();
+        reads.chunks(READS).try_for_each(|some| self.read(card, some, stream))
+    }
+
+    fn read(
+        &mut self,
+        card: &mut CudaDevice,
+        reads: &[Read],
+        stream: StreamId,
+    ) -> Result<(), DriverError> {
+        let handle = card.stream(stream)?;
+        // There are no more reads than slots, and a slot is not looked at before the stream is waited for.
+        let slot = |index: usize| self.pinned.as_ptr().wrapping_add(index).cast::<u32>();
+        for (index, Read { window, .. }) in reads.iter().enumerate() {
+            check(driver!(
+                self.context,
+                cuMemcpyDtoHAsync_v2(
+                    slot(index).cast(),
+                    window.address.0,
+                    window.size.0 as usize,
+                    handle
+                )
+            ))?;
         }
         card.wait_stream(stream)?;
-        for (slot, Read { block, window, word }) in reads.into_iter().enumerate() {
-            // SAFETY: the stream has finished, so the card no longer writes to this slot.
-            let words = unsafe {
-                &(&(*self.pinned.as_ptr()).windows[index][slot])[..words_of(window) as usize]
-            };
+        for (index, &Read { block, window, word }) in reads.iter().enumerate() {
+            // SAFETY: the stream has finished, so the card has written these words and no longer does.
+            let words =
+                unsafe { std::slice::from_raw_parts(slot(index), words_of(window) as usize) };
             if let Some(at) = words.iter().position(|found| *found != word) {
-                let address = window.address + Bytes(4 * at as u64);
-                self.corruption.get_or_insert(Corruption {
-                    block,
-                    stream,
-                    address,
-                    word,
-                    found: words[at],
-                });
+                let (address, found) = (window.address + Bytes(4 * at as u64), words[at]);
+                self.corruption.get_or_insert(Corruption { block, stream, address, word, found });
             }
         }
         Ok(())
     }
 
-    /// Runs every stream that is held, even if one of them fails.
+    /// Runs every stream that owes a read, even if one of them fails.
     pub fn run_all(&mut self, card: &mut CudaDevice) -> Result<(), DriverError> {
-        let held: Vec<_> =
-            (0..HELD_STREAMS).filter(|index| !self.reads[*index].is_empty()).collect();
-        let results: Vec<_> =
-            held.into_iter().map(|index| self.run(card, StreamId(index as u32))).collect();
+        let owing: Vec<_> = self.owed.keys().copied().collect();
+        let results: Vec<_> = owing.into_iter().map(|stream| self.run(card, stream)).collect();
         results.into_iter().collect()
     }
 }
 
 impl Drop for Patterns {
     fn drop(&mut self) {
-        (0..HELD_STREAMS).for_each(|index| _ = self.gate(index).fetch_add(1, Ordering::SeqCst));
         let _ = driver!(self.context, cuCtxSynchronize());
         // The pointer is the one that the driver gave, and nothing uses it any more.
         let _ = driver!(self.context, cuMemFreeHost(self.pinned.as_ptr().cast()));

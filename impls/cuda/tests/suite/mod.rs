@@ -20,6 +20,16 @@ pub fn run() {
         assert_eq!(fill_and_read(&mut card, &mut patterns, bug, true), corrupts, "{bug}");
     }
 
+    // One stream's reads are made while the other's are still owed.
+    let block = Span::new(card.malloc(Bytes::mib(2)).unwrap(), Bytes::mib(2));
+    let word = patterns.fill(&mut card, block, StreamId(0)).unwrap();
+    [1, 0].into_iter().for_each(|stream| patterns.read_later(block, word, StreamId(stream)));
+    patterns.fill(&mut card, block, StreamId(0)).unwrap();
+    assert_eq!(patterns.corruption, None);
+    patterns.run_all(&mut card).unwrap();
+    assert_eq!(patterns.corruption.take().map(|found| found.stream), Some(StreamId(1)));
+    card.give_everything_back();
+
     let free = card.memory_info().free;
     let range = Span::new(card.reserve(Bytes::mib(64)).unwrap(), Bytes::mib(40));
     card.map(range, Bytes::mib(20)).unwrap();
@@ -48,7 +58,7 @@ fn fill_and_read(
         live.push((block, request, span, patterns.fill(card, span, own).unwrap()));
         while live.len() > if step < 199 { 8 } else { 0 } {
             let (block, request, span, word) = live.remove(step % live.len());
-            patterns.read_later(card, span, word, reader).unwrap();
+            patterns.read_later(span, word, reader);
             allocator.record_stream(card, block, reader);
             allocator.free(card, block, request);
         }

@@ -8,7 +8,7 @@ use allocheck_model::{
     Address, Bytes, DriverError, Event, PageHandle, PageHandles, Span, StreamId,
 };
 
-use super::{LOANS, StreamHandle, contents, names, unknown, with_device};
+use super::{LOANS, StreamHandle, names, unknown, with_device};
 use crate::exit;
 
 /// A status other than success. The runtime and the driver agree on these numbers.
@@ -245,12 +245,10 @@ pub(super) fn query_stream(stream: StreamHandle) -> Answer {
 }
 
 pub(super) fn wait_stream(stream: StreamHandle) -> Answer {
-    contents::finish(Some(stream));
     Ok(with_device(|device| device.wait_stream(stream.into()))?)
 }
 
 pub(super) fn wait_all() -> Answer {
-    contents::finish(None);
     Ok(with_device(|device| device.wait_all())?)
 }
 

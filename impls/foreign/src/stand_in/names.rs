@@ -5,7 +5,7 @@
 use std::ffi::{c_char, c_int};
 
 use super::calls::*;
-use super::contents::{self, Work};
+use super::contents;
 use super::{REFUSED, StreamHandle};
 
 const CUDA_VERSION: c_int = 13_000;
@@ -54,12 +54,8 @@ const FUNCTIONS: &[(&str, *const ())] = functions! {
     cuMemSetAccess: (address: u64, size: u64) => set_access(address, size);
     cuMemUnmap: (address: u64, size: u64) => unmap(address, size);
 
-    cuMemsetD32Async: (address: u64, word: u32, count: u64, stream: StreamHandle)
-        => contents::queue(stream, Work::Fill { address, word, count });
-    cuMemcpyDtoHAsync_v2: (host: usize, address: u64, size: u64, stream: StreamHandle)
-        => contents::queue(stream, Work::Read { host, address, size });
-    cuStreamWaitValue32_v2: (stream: StreamHandle, host: usize, value: u32)
-        => contents::queue(stream, Work::WaitFor { host, value });
+    cuMemsetD32Async: (address: u64, word: u32, count: u64) => contents::fill(address, word, count);
+    cuMemcpyDtoHAsync_v2: (host: usize, address: u64, size: u64) => contents::read(host, address, size);
     cuMemHostAlloc: (out: Out<usize>, size: usize) => contents::allocate_on_host(out, size);
     cuMemHostGetDevicePointer_v2: (out: Out<usize>, host: usize) => put(out, host);
     cuMemFreeHost: (host: usize) => contents::free_on_host(host);
