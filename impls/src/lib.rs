@@ -9,5 +9,5 @@ mod lock;
 mod locked;
 
 pub use fast::{Basic, Fast, Full, Handle};
-pub use lock::lock_patiently;
+pub use lock::{Guard, Lock, Poisoned};
 pub use locked::{ByAddress, InvalidPointer, Locked};

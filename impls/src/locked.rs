@@ -1,6 +1,6 @@
 //! The fast allocator under PyTorch's contract: freed by address, with all statistics, thread-safe.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use allocheck_model::policy::Settings;
 use allocheck_model::{
@@ -9,7 +9,7 @@ use allocheck_model::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::{Fast, Full, Handle, lock_patiently};
+use crate::{Fast, Full, Guard, Handle, Lock};
 
 /// An address that is not the start of a live block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -86,18 +86,18 @@ fn or_null(handle: Option<Handle>, address: Address) -> Result<Handle, InvalidPo
 /// [`ByAddress`] behind a lock, which every op takes.
 /// A clone is the same allocator.
 #[derive(Clone, Debug)]
-pub struct Locked(Arc<Mutex<ByAddress>>);
+pub struct Locked(Arc<Lock<ByAddress>>);
 
 impl Locked {
     /// An empty allocator, as [`Fast::new`] makes it.
     pub fn new(setup: &Setup) -> Locked {
-        Locked(Arc::new(Mutex::new(ByAddress::new(setup))))
+        Locked(Arc::new(Lock::new(ByAddress::new(setup))))
     }
 
     /// Waits for the lock.
     #[inline]
-    pub fn lock(&self) -> MutexGuard<'_, ByAddress> {
-        lock_patiently(&self.0).expect("no earlier op panicked with the lock held")
+    pub fn lock(&self) -> Guard<'_, ByAddress> {
+        self.0.lock().expect("no earlier op panicked with the lock held")
     }
 }
 

@@ -1,17 +1,17 @@
 //! One allocator for each card, behind a lock of its own.
 
 use std::ffi::c_int;
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Mutex, OnceLock};
 
 use allocheck_cuda::CudaDevice;
-use allocheck_impls::{ByAddress, lock_patiently};
+use allocheck_impls::{ByAddress, Guard, Lock};
 use allocheck_model::policy::Family;
 use allocheck_model::{Address, Bytes, Device, Policy, Setup, StreamId};
 
 /// As many as PyTorch can have.
 const MOST_CARDS: usize = 120;
 
-static CARDS: [OnceLock<Result<Mutex<Card>, String>>; MOST_CARDS] = [const { OnceLock::new() }; _];
+static CARDS: [OnceLock<Result<Lock<Card>, String>>; MOST_CARDS] = [const { OnceLock::new() }; _];
 
 /// The policy and the limit, if they were set.
 static CONFIGURED: Mutex<Option<(Policy, Option<Bytes>)>> = Mutex::new(None);
@@ -48,30 +48,30 @@ fn policy_of_the_environment() -> Result<Policy, String> {
     )
 }
 
-fn start(gpu: u32) -> Result<Mutex<Card>, String> {
+fn start(gpu: u32) -> Result<Lock<Card>, String> {
     let configured = CONFIGURED.lock().expect("nothing panics with it in hand").clone();
     let (policy, limit) =
         configured.map_or_else(|| policy_of_the_environment().map(|policy| (policy, None)), Ok)?;
     let mut device = CudaDevice::open(gpu).map_err(|error| error.to_string())?;
     let mut setup = Setup { limit, ..Setup::under(policy) };
     setup.device.capacity = device.memory_info().total;
-    Ok(Mutex::new(Card { allocator: ByAddress::new(&setup), device, streams: 0 }))
+    Ok(Lock::new(Card { allocator: ByAddress::new(&setup), device, streams: 0 }))
 }
 
 /// A card whose allocator has panicked is not used again, since its books may be wrong.
-fn lock(card: &'static Result<Mutex<Card>, String>) -> Result<MutexGuard<'static, Card>, String> {
-    lock_patiently(card.as_ref()?).map_err(|_| "the allocheck allocator panicked earlier".into())
+fn lock(card: &'static Result<Lock<Card>, String>) -> Result<Guard<'static, Card>, String> {
+    card.as_ref()?.lock().map_err(|error| error.to_string())
 }
 
 /// The card with this index, which is started at its first use.
 #[inline]
-pub(crate) fn open(index: c_int) -> Result<MutexGuard<'static, Card>, String> {
+pub(crate) fn open(index: c_int) -> Result<Guard<'static, Card>, String> {
     let slot = CARDS.get(index as usize).ok_or_else(|| format!("there is no card {index}"))?;
     lock(slot.get_or_init(|| start(index as u32)))
 }
 
 /// The cards that have been used, each locked in its turn.
-pub(crate) fn opened() -> impl Iterator<Item = MutexGuard<'static, Card>> {
+pub(crate) fn opened() -> impl Iterator<Item = Guard<'static, Card>> {
     CARDS.iter().filter_map(|slot| lock(slot.get()?).ok())
 }
 
