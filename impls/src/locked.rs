@@ -1,5 +1,6 @@
 //! The fast allocator under PyTorch's contract: freed by address, with all statistics, thread-safe.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use allocheck_model::policy::Settings;
@@ -7,7 +8,8 @@ use allocheck_model::{
     Address, AllocError, Allocation, Allocator, Bytes, Counters, Device, Features, MemoryStats,
     PoolId, PoolOp, Request, Segment, Setup, StreamId,
 };
-use rustc_hash::FxHashMap;
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
 
 use crate::{Fast, Full, Guard, Handle, Lock};
 
@@ -20,17 +22,22 @@ pub struct InvalidPointer(pub Address);
 #[derive(Debug)]
 pub struct ByAddress {
     fast: Fast<Full>,
-    handles: FxHashMap<Address, Handle>,
+    handles: HashTable<(Address, Handle)>,
+}
+
+#[inline]
+fn hash(address: Address) -> u64 {
+    FxBuildHasher.hash_one(address)
 }
 
 impl ByAddress {
     /// An empty allocator, as [`Fast::new`] makes it.
     pub fn new(setup: &Setup) -> ByAddress {
-        ByAddress { fast: Fast::new(setup), handles: FxHashMap::default() }
+        ByAddress { fast: Fast::new(setup), handles: HashTable::new() }
     }
 
     /// Hands out a block.
-    #[inline]
+    #[inline(always)]
     pub fn allocate(
         &mut self,
         device: &mut dyn Device,
@@ -41,34 +48,41 @@ impl ByAddress {
         Ok(self.remember(allocation))
     }
 
-    #[inline]
+    #[inline(always)]
     fn remember(&mut self, allocation: Allocation) -> Allocation {
         if allocation.address != Address::NULL {
-            self.handles.insert(allocation.address, allocation.into());
+            // No two live blocks have one address, so there is nothing to look for first.
+            let entry = (allocation.address, allocation.into());
+            self.handles.insert_unique(hash(allocation.address), entry, |entry| hash(entry.0));
         }
         Allocation { handle: 0, ..allocation }
     }
 
     /// Takes back the block at `address`.
-    #[inline]
+    #[inline(always)]
     pub fn release(
         &mut self,
         device: &mut dyn Device,
         address: Address,
     ) -> Result<(), InvalidPointer> {
-        let handle = self.handles.remove(&address);
+        let handle = self.handles.find_entry(hash(address), |entry| entry.0 == address);
+        let handle = handle.ok().map(|entry| entry.remove().0.1);
         self.fast.release(device, or_null(handle, address)?);
         Ok(())
     }
 
     /// Whether a live block starts at `address`.
     pub fn holds(&self, address: Address) -> bool {
-        self.handles.contains_key(&address)
+        self.handle(address).is_some()
+    }
+
+    fn handle(&self, address: Address) -> Option<Handle> {
+        self.handles.find(hash(address), |entry| entry.0 == address).map(|entry| entry.1)
     }
 
     /// Notes that the block at `address` is in use on `stream` too.
     pub fn share(&mut self, address: Address, stream: StreamId) -> Result<(), InvalidPointer> {
-        self.fast.share(or_null(self.handles.get(&address).copied(), address)?, stream);
+        self.fast.share(or_null(self.handle(address), address)?, stream);
         Ok(())
     }
 
