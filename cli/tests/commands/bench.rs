@@ -24,3 +24,17 @@ fn every_subject_gets_a_row_with_its_ops_by_kind() {
     shell.write("empty", "empty_cache");
     shell.refuses(&["bench", "--trace", "empty"], "has no request");
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+#[ignore = "needs a C++ compiler"]
+fn tools_a_library_pays_for_its_locks_as_it_would_beside_cuda() {
+    let shell = Shell::new();
+    shell.compile(
+        "lib.so",
+        &[&crate::foreign::repository("cli/tests/subjects/notices_threads.cpp")],
+    );
+    shell.write("t", "alloc 1");
+    shell.json(0, &["bench", "lib:lib.so:take,give", "--trace", "t", "--slice", "1ms"]);
+    assert!(shell.path("threaded").exists());
+}

@@ -64,6 +64,9 @@ impl Timing {
         &self,
         make: impl FnOnce(&Setup, SharedDevice) -> Box<dyn HotPath>,
     ) -> Sample {
+        // Until a process has started a thread, glibc's locks skip their atomic instructions. A real driver
+        // starts several.
+        std::thread::spawn(|| ()).join().expect("it does nothing");
         let mut setup = setup(self.policy.clone());
         setup.device.capacity = self.capacity.unwrap_or(setup.device.capacity);
         let device = SharedDevice::new(&setup);
