@@ -36,8 +36,9 @@ pub(crate) fn check(result: CUresult) -> Result<(), DriverError> {
 
 /// Calls a driver function with the context current, and gives its status.
 ///
-/// The driver checks every handle and device address that it is given, so the calls are sound as long as
-/// their host pointers are, and those are references to locals except where a comment says otherwise.
+/// The driver checks device addresses, but not handles: a stream or an event is a host pointer. So no
+/// argument may be a handle from a caller. [`CudaDevice`](crate::CudaDevice) gives out numbers and looks
+/// them up. Other host pointers are references to locals, except where a comment says otherwise.
 macro_rules! driver {
     ($context:expr, $function:ident($($argument:expr),* $(,)?)) => {
         // SAFETY: as the macro's documentation says.

@@ -19,7 +19,8 @@ pub struct CudaDevice {
     /// Handles by stream number. They are kept as numbers, so that the device can change threads.
     streams: Vec<usize>,
     own_streams: Vec<usize>,
-    events: Vec<Event>,
+    /// Handles by event number.
+    events: Vec<usize>,
     spare_events: Vec<Event>,
     allocations: BTreeMap<Address, Bytes>,
     reservations: BTreeSet<Span>,
@@ -54,8 +55,11 @@ impl CudaDevice {
 
     /// The number of a stream that someone else made, which is the next one if it is new. A device is
     /// given either such streams or bare numbers, for which it makes its own.
+    ///
+    /// # Safety
+    /// `handle` must be a `CUstream` that is valid whenever its number is used.
     #[inline]
-    pub fn adopt_stream(&mut self, handle: usize) -> StreamId {
+    pub unsafe fn adopt_stream(&mut self, handle: usize) -> StreamId {
         let known = self.streams.iter().position(|known| *known == handle);
         StreamId(known.unwrap_or_else(|| {
             self.streams.push(handle);
@@ -97,6 +101,15 @@ impl CudaDevice {
         Ok(self.streams[id.0 as usize] as CUstream)
     }
 
+    fn event(&self, event: Event) -> Result<CUevent, DriverError> {
+        let handle = self.events.get(event.0 as usize).ok_or(DriverError::InvalidValue)?;
+        Ok(*handle as CUevent)
+    }
+
+    fn held_pages(&self, handle: PageHandle) -> Result<u64, DriverError> {
+        self.handles.get(&handle.0).copied().ok_or(DriverError::InvalidValue)
+    }
+
     fn location(&self) -> sys::CUmemLocation {
         sys::CUmemLocation {
             type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
@@ -121,7 +134,7 @@ impl CudaDevice {
         self.handles.clone().into_iter().for_each(|handle| _ = self.release(PageHandle(handle)));
         self.reservations.clone().into_iter().for_each(|span| _ = self.unreserve(span));
         self.allocations.clone().into_keys().for_each(|address| _ = self.free(address));
-        self.spare_events.clone_from(&self.events);
+        self.spare_events = (0..self.events.len() as u64).map(Event).collect();
     }
 }
 
@@ -193,30 +206,35 @@ impl Device for CudaDevice {
                 self.context,
                 cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)
             ))?;
-            self.events.push(Event(event as u64));
-            self.spare_events.push(Event(event as u64));
+            self.spare_events.push(Event(self.events.len() as u64));
+            self.events.push(event as usize);
         }
         let event = self.spare_events[self.spare_events.len() - 1];
-        check(driver!(self.context, cuEventRecord(event.0 as CUevent, stream)))?;
+        let handle = self.event(event)?;
+        check(driver!(self.context, cuEventRecord(handle, stream)))?;
         self.spare_events.pop();
         Ok(event)
     }
 
     fn event_finished(&mut self, event: Event) -> Result<bool, DriverError> {
-        has_finished(driver!(self.context, cuEventQuery(event.0 as CUevent)))
+        let event = self.event(event)?;
+        has_finished(driver!(self.context, cuEventQuery(event)))
     }
 
     fn wait_event(&mut self, event: Event) -> Result<(), DriverError> {
-        check(driver!(self.context, cuEventSynchronize(event.0 as CUevent)))
+        let event = self.event(event)?;
+        check(driver!(self.context, cuEventSynchronize(event)))
     }
 
     fn drop_event(&mut self, event: Event) {
-        self.spare_events.push(event);
+        if self.event(event).is_ok() {
+            self.spare_events.push(event);
+        }
     }
 
     fn stream_wait_event(&mut self, stream: StreamId, event: Event) -> Result<(), DriverError> {
-        let stream = self.stream(stream)?;
-        check(driver!(self.context, cuStreamWaitEvent(stream, event.0 as CUevent, 0)))
+        let (stream, event) = (self.stream(stream)?, self.event(event)?);
+        check(driver!(self.context, cuStreamWaitEvent(stream, event, 0)))
     }
 
     fn wait_stream(&mut self, stream: StreamId) -> Result<(), DriverError> {
@@ -265,15 +283,14 @@ impl PageHandles for CudaDevice {
     }
 
     fn release(&mut self, handle: PageHandle) -> Result<(), DriverError> {
-        check(driver!(self.context, cuMemRelease(handle.0)))
-            .map(|()| _ = self.handles.remove(&handle.0))
+        let handle = self.held_pages(handle)?;
+        check(driver!(self.context, cuMemRelease(handle)))
+            .map(|()| _ = self.handles.remove(&handle))
     }
 
     fn map_handle(&mut self, span: Span, handle: PageHandle) -> Result<(), DriverError> {
-        check(driver!(
-            self.context,
-            cuMemMap(span.address.0, span.size.0 as usize, 0, handle.0, 0)
-        ))?;
+        let handle = self.held_pages(handle)?;
+        check(driver!(self.context, cuMemMap(span.address.0, span.size.0 as usize, 0, handle, 0)))?;
         self.mappings.insert(span.address, span.size);
         Ok(())
     }
@@ -293,7 +310,7 @@ impl Drop for CudaDevice {
         self.give_everything_back();
         self.events
             .iter()
-            .for_each(|event| _ = driver!(self.context, cuEventDestroy_v2(event.0 as CUevent)));
+            .for_each(|event| _ = driver!(self.context, cuEventDestroy_v2(*event as CUevent)));
         self.own_streams
             .iter()
             .for_each(|stream| _ = driver!(self.context, cuStreamDestroy_v2(*stream as CUstream)));

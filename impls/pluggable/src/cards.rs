@@ -75,10 +75,16 @@ pub(crate) fn opened() -> impl Iterator<Item = Guard<'static, Card>> {
     CARDS.iter().filter_map(|slot| lock(slot.get()?).ok())
 }
 
+/// A `cudaStream_t`. Rust code has no way to make one.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Stream(usize);
+
 impl Card {
     #[inline]
-    fn stream(&mut self, handle: usize) -> StreamId {
-        let stream = self.device.adopt_stream(handle);
+    fn stream(&mut self, Stream(handle): Stream) -> StreamId {
+        // SAFETY: a `Stream` only ever comes from a C caller, who promises a valid one.
+        let stream = unsafe { self.device.adopt_stream(handle) };
         if stream.0 == self.streams {
             self.streams += 1;
             self.allocator.fast().rank_next_stream(handle as u64);
@@ -87,10 +93,10 @@ impl Card {
     }
 
     #[inline]
-    pub fn allocate(&mut self, size: Bytes, handle: usize) -> Result<Address, String> {
+    pub fn allocate(&mut self, size: Bytes, handle: Stream) -> Result<Address, String> {
         let stream = self.stream(handle);
         // The default stream cannot be captured, so the usual request is spared the question.
-        if handle != 0 && self.device.is_capturing(stream) == Ok(true) {
+        if handle.0 != 0 && self.device.is_capturing(stream) == Ok(true) {
             return Err("the allocheck allocator does not support CUDA graph capture: a graph would go on \
                         using blocks that are handed out again. Use PyTorch's own allocator for graphs."
                 .into());
@@ -105,7 +111,7 @@ impl Card {
     }
 
     /// Says whether the block is this card's.
-    pub fn share(&mut self, block: Address, handle: usize) -> bool {
+    pub fn share(&mut self, block: Address, handle: Stream) -> bool {
         self.allocator.holds(block) && {
             let stream = self.stream(handle);
             self.allocator.share(block, stream).is_ok()

@@ -11,6 +11,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use allocheck_model::{Address, Allocator, Bytes, Counter, MemoryStats};
 
+pub use cards::Stream;
 use errors::contained;
 
 /// A block of `size` bytes for use on `stream`.
@@ -18,7 +19,7 @@ use errors::contained;
 /// PyTorch would make a tensor at address 0 of a null result, so under PyTorch a failure is thrown as one of
 /// its own errors (R64). Elsewhere the result is null, and `allocheck_last_error` has the message.
 #[unsafe(no_mangle)]
-pub extern "C-unwind" fn allocheck_malloc(size: usize, device: c_int, stream: usize) -> u64 {
+pub extern "C-unwind" fn allocheck_malloc(size: usize, device: c_int, stream: Stream) -> u64 {
     let block = contained(|| cards::open(device)?.allocate(Bytes(size as u64), stream));
     block
         .unwrap_or_else(|| {
@@ -38,7 +39,7 @@ pub extern "C" fn allocheck_free(block: u64, _size: usize, device: c_int, _strea
 
 /// Notes that a block is in use on `stream` too. PyTorch also calls this for memory that is not ours.
 #[unsafe(no_mangle)]
-pub extern "C" fn allocheck_record_stream(block: u64, stream: usize) {
+pub extern "C" fn allocheck_record_stream(block: u64, stream: Stream) {
     contained(|| Ok(cards::opened().any(|mut card| card.share(Address(block), stream))));
 }
 

@@ -6,7 +6,7 @@ use allocheck_model::{
     Device, Features, MemoryStats, PoolId, PoolOp, Request, Segment, Span, StreamId,
 };
 
-use super::{Fast, Handle, State, Stats};
+use super::{Fast, State, Stats};
 
 impl<S: Stats> Allocator for Fast<S> {
     #[inline]
@@ -46,40 +46,7 @@ impl<S: Stats> Allocator for Fast<S> {
     }
 
     fn adopt(&mut self, segment: &Segment, requests: &[Bytes]) -> Vec<Allocation> {
-        let Segment { span, home, expandable, .. } = *segment;
-        let bin = self.pair(home.owner, home.stream).for_kind(home.kind);
-        self.tuning.has_expandable_segments |= expandable;
-        self.reconsider_plain();
-        let page = if expandable { self.tuning.page(home.kind) } else { 0 };
-        let mut rest = self.add_segment(bin, span.address.0, span.size.0, page, State::Free);
-        self.bins[bin.index()].insert(&self.blocks, rest);
-        let mapped = span.size - segment.bytes(BlockState::Unmapped);
-        self.count_driver_call(home.kind, mapped.0, 1, !expandable);
-        let mut live = Vec::new();
-        for Block { span, state } in segment.blocks.iter().filter(|b| b.state != BlockState::Free) {
-            // The gauges must move as if the block had been cut from the middle of the rest.
-            let was_whole = self.blocks[rest].is_whole();
-            let whole_size = self.blocks[rest].size;
-            let block = self.carve(bin, rest, *span);
-            let ends = [self.blocks[block].below.id(), self.blocks[block].above.id()];
-            rest = ends[1];
-            if *state == BlockState::Unmapped {
-                self.file_unmapped(bin, block);
-                continue;
-            }
-            let requested = requests[live.len()].0;
-            self.blocks.make_live(block, requested);
-            self.stats.allocated(home.kind, span.size.0, requested);
-            self.count_oversize(span.size.0, 1);
-            if !expandable {
-                let free_ends = ends.map(|end| i64::from(self.blocks[end].is(State::Free)));
-                let count = free_ends[0] + free_ends[1] - i64::from(!was_whole);
-                let bytes = (whole_size * u64::from(was_whole)) as i64 - span.size.0 as i64;
-                self.stats.inactive_splits_changed(home.kind, count, bytes);
-            }
-            live.push(Allocation::new(span.address, span.size, Handle { block, bin }.into()));
-        }
-        live
+        self.try_adopt(segment, requests).unwrap_or_else(|error| panic!("{error}"))
     }
 
     #[inline]

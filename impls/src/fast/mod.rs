@@ -3,6 +3,7 @@
 //! This file is the hot path: a hit and a free. Blocks live in one arena (`blocks`), and each pool and
 //! stream has a bin that finds the best fit in a few steps (`bin`). All else is out of line.
 
+mod adopt;
 pub mod arithmetic;
 mod bin;
 mod blocks;
@@ -23,6 +24,7 @@ use allocheck_model::{
     Address, AllocError, Allocation, Bytes, Device, Kind, MemoryStats, Request, Setup, StreamId,
 };
 
+pub use adopt::BadSegment;
 pub use stats::{Basic, Figure, Full, Stats, Totals};
 
 use bin::{Bin, BinId};

@@ -2,7 +2,7 @@
 
 use allocheck_cuda::{CudaDevice, Patterns};
 use allocheck_model::{
-    Address, Allocator, Bytes, Device, Request, Setup, Span, StreamId, contract,
+    Address, Allocator, Bytes, Device, DriverError, Event, Request, Setup, Span, StreamId, contract,
 };
 use allocheck_planted::{Bug, Planted};
 
@@ -12,6 +12,14 @@ pub fn run() {
     // Streams and events take some memory at their first use.
     let mut patterns = Patterns::new(&mut card).unwrap();
     assert_eq!(contract::departures(&mut card), [""; 0]);
+
+    // A made-up handle never reaches the driver, which would follow it as a pointer.
+    let (event, refused) = (Event(0xdead_0000), Err(DriverError::InvalidValue));
+    assert_eq!(card.wait_event(event), refused);
+    assert_eq!(card.event_finished(event).map(drop), refused);
+    assert_eq!(card.stream_wait_event(StreamId(0), event), refused);
+    card.drop_event(event);
+    assert_ne!(card.record_event(StreamId(0)).unwrap(), event);
 
     for (bug, corrupts) in [(Bug::None, false), (Bug::FiledSizeRoundedUp, true)] {
         assert_eq!(fill_and_read(&mut card, &mut patterns, bug, false), corrupts, "{bug}");
