@@ -17,6 +17,10 @@ macro_rules! scenarios {
 }
 
 scenarios! {
+    an_expandable_block_ends_the_search_for_an_oversize_segment:
+        "policy pytorch; capacity 512MiB; limit 486MiB; a = alloc 256MiB; \
+         settings expandable_segments:True; settings max_split_size_mb:21; b = alloc 128MiB; \
+         free b; free a; alloc 128MiB; expect retries 1",
     nothing_and_too_much_change_nothing:
         "policy pytorch; a = alloc 0; expect address 0; use a @s1; free a; alloc 2^60; \
          expect oom \"CUDA out of memory. Tried to allocate more than 1EB memory.\"; \

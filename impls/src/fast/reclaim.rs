@@ -53,6 +53,9 @@ impl<S: Stats> Fast<S> {
     pub(super) fn shed_oversize(&mut self, device: &mut dyn Device, bin: BinId, size: u64) -> bool {
         let mut owed = size.max(self.tuning.max_split);
         let oversize = self.bins[bin.index()].in_order(&self.blocks, self.tuning.max_split);
+        let oversize = oversize.take_while(|&block| {
+            self.blocks[block].size < owed || !self.blocks[block].is_expandable()
+        });
         let idle: Vec<_> =
             oversize.filter(|&block| self.blocks[block].is_whole_ordinary()).collect();
         if let Some(&block) =

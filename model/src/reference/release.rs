@@ -34,7 +34,12 @@ impl Reference {
             return false;
         }
         let goal = need.size.max(max_split);
+        // The search ends at the first block that reaches the goal, even one that cannot be released.
+        let ends_the_search = |&id: &BlockId| {
+            self.heap.block(id).size >= goal && self.heap.segment(id).page.is_some()
+        };
         let oversize = self.heap.free_blocks(need.home, max_split);
+        let oversize = oversize.take_while(|id| !ends_the_search(id));
         let mut oversize: Vec<BlockId> = oversize.filter(|&id| self.is_idle_segment(id)).collect();
         if let Some(&enough) = oversize.iter().find(|&&id| self.heap.block(id).size >= goal) {
             oversize = vec![enough];
