@@ -9,13 +9,14 @@ fn main() {
         let mut group = criterion.benchmark_group(&workload.name);
         group.throughput(Throughput::Elements(workload.steps.len() as u64));
         group.sampling_mode(SamplingMode::Flat);
-        let setup = timing::setup(None);
+        let setup = workload.setup(None);
         for (name, mut hot_path) in [
             ("fast", timing::fast(&setup, SharedDevice::new(&setup))),
             ("fast-locked", timing::fast_locked(&setup, SharedDevice::new(&setup))),
             ("offset-allocator", timing::offset_allocator(&setup, SharedDevice::new(&setup))),
         ] {
-            hot_path.fill(&workload);
+            hot_path.prepare(&workload);
+            hot_path.run(&workload.fill);
             group.bench_function(name, |bencher| bencher.iter(|| hot_path.run(&workload.steps)));
         }
         group.finish();

@@ -4,17 +4,18 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use allocheck_model::{Bytes, Policy};
-use allocheck_runner::bench::{Detail, Machine, OpKind, Race, Times};
+use allocheck_harness::{Bounds, Judgement, Limits};
+use allocheck_model::{Bytes, Contract, Policy};
+use allocheck_runner::bench::{Machine, Measurement, OpKind, Race, Times, Untimed};
 use allocheck_runner::timing::Workload;
-use allocheck_runner::{Options, Purpose, SubjectName};
+use allocheck_runner::{Options, SubjectName};
 use anyhow::Context;
 use clap::builder::PossibleValuesParser;
 use serde_json::{Value, json};
 
 use crate::files;
-use crate::options::Typed;
-use crate::output::{self, Outcome, say, table};
+use crate::options::{self, Typed};
+use crate::output::{self, Outcome, field, say, table};
 
 /// Time allocators on the same ops, in alternating runs
 #[derive(clap::Args)]
@@ -44,9 +45,15 @@ pub struct Args {
     /// How many times each is timed
     #[arg(long, value_name = "N", default_value = "7")]
     rounds: NonZero<u16>,
-    /// The longest that one round warms a subject up, and then times it
+    /// The longest that one round warms a subject up, and then times it. A trace is always run whole
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, default_value = "1500ms")]
     slice: Duration,
+    /// What the subjects are spared, as for `check`
+    #[arg(long, value_name = "TERM,...")]
+    contract: Option<Contract>,
+    /// Scales how slow a foreign subject may be before it is given up, as for `check`
+    #[arg(long, value_name = "TIME", value_parser = options::timeout, default_value = "5s")]
+    timeout: Duration,
 }
 
 fn workload_of(path: &std::path::Path) -> anyhow::Result<Workload> {
@@ -69,7 +76,7 @@ impl Args {
         for (subject, policy) in self.subjects.iter().zip(self.policy.iter().cycle()) {
             subject.value.can_follow(&policy.value)?;
         }
-        let options = Options { share: self.share, ..Purpose::Check.into() };
+        let options = Options { share: self.share, ..Options::default() };
         let loaded = self.subjects.iter().map(|subject| subject.value.load(options));
         let loaded = loaded.collect::<Result<Vec<_>, _>>()?;
 
@@ -77,25 +84,24 @@ impl Args {
             (usize::from(self.rounds.get()), usize::from(self.threads.get()));
         let policy = self.policy.as_ref().map(|policy| policy.value.clone());
         let subjects: Vec<_> = loaded.iter().map(|loaded| (loaded, policy.clone())).collect();
-        let race = Race { rounds, slice: self.slice, threads: 1 };
-        let bar =
-            output::progress_bar((workloads.len() * most_threads * rounds * subjects.len()) as u64);
-        let (mut rows, mut cells) = (Vec::new(), Vec::new());
+        let limits = Limits { timeout: self.timeout, gives_up: true };
+        let (contract, bounds) =
+            (self.contract.unwrap_or_default(), Bounds { limits, ..Bounds::default() });
+        let race = Race { rounds, slice: self.slice, threads: 1, contract, bounds };
+        let bar = output::progress_bar((workloads.len() * most_threads * rounds) as u64);
+        let (mut rows, mut cells, mut judgement) = (Vec::new(), Vec::new(), Judgement::default());
+        let mut marks = Vec::new();
         for workload in &workloads {
             bar.set_message(workload.name.clone());
-            let on =
-                |threads| Race { threads, ..race.clone() }.run(&subjects, workload, &|| bar.inc(1));
-            let by_threads = (1..=most_threads).map(on).collect::<Result<Vec<_>, _>>()?;
-            let alone: Vec<&Times> = by_threads[0].iter().flatten().collect();
-            for (index, detail) in race.details(&subjects, workload)?.iter().enumerate() {
-                let times = by_threads.iter().map(|all| all[index].as_ref());
-                let row = Row {
-                    workload: &workload.name,
-                    subject: &self.subjects[index].text,
-                    first: alone[0],
-                    times: times.collect(),
-                    detail,
-                };
+            let measured = race.measure(&subjects, workload, most_threads, &|| bar.inc(1))?;
+            let first = measured[0].as_ref().ok().map(|first| &first.alone);
+            for (subject, measured) in self.subjects.iter().zip(&measured) {
+                let row = Row { workload: &workload.name, subject: &subject.text, first, measured };
+                if let Err(why) = measured {
+                    let name = format!("{} on {}", subject.text, workload.name);
+                    judgement.absorb(Some(&name), why.judgement());
+                    marks.push(format!("{name}: {why}"));
+                }
                 rows.push(row.json());
                 cells.push(row.cells());
             }
@@ -117,43 +123,49 @@ impl Args {
         if !machine.release {
             say!(text, "This is not a release build, so its times say little.");
         }
+        marks.iter().for_each(|mark| say!(text, "{}", field("not timed", mark)));
         let json = json!({"policy": self.policy.map(|policy| policy.text), "rows": rows, "machine": machine});
-        Ok(Outcome { held: true, text, json })
+        Ok(Outcome::judged(&judgement, text, json))
     }
 }
 
 struct Row<'a> {
     workload: &'a str,
     subject: &'a str,
-    first: &'a Times,
-    /// On 1 thread, on 2, and so on.
-    times: Vec<Option<&'a Times>>,
-    detail: &'a Detail,
+    /// The first subject's times, which ratios are to.
+    first: Option<&'a Times>,
+    measured: &'a Result<Measurement, Untimed>,
 }
 
 impl Row<'_> {
-    fn alone(&self) -> &Times {
-        self.times[0].expect("every subject runs on one thread")
+    fn ratio(&self) -> Option<f64> {
+        Some(self.measured.as_ref().ok()?.alone.over(self.first?).typical())
     }
 
     fn json(&self) -> Value {
-        let shared = (1..).zip(&self.times).filter_map(|(threads, times)| {
+        let measured = self.measured.as_ref().ok();
+        let alone = measured.map(|measured| &measured.alone);
+        let shared = measured.into_iter().flat_map(|measured| &measured.shared).map(Option::as_ref);
+        let by_threads = (1..).zip([alone].into_iter().chain(shared)).filter_map(|(threads, times)| {
             times.map(|times| json!({"threads": threads, "ns_per_op": times.typical(), "noise": times.noise()}))
         });
         json!({
             "workload": self.workload,
             "subject": self.subject,
-            "ns_per_op": self.alone().typical(),
-            "noise": self.alone().noise(),
-            "ratio": self.alone().over(self.first).typical(),
-            "rounds": self.alone(),
-            "each_op": self.detail,
-            "threads": shared.collect::<Vec<_>>(),
+            "ns_per_op": alone.map(Times::typical),
+            "noise": alone.map(Times::noise),
+            "ratio": self.ratio(),
+            "rounds": alone,
+            "each_op": measured.map(|measured| &measured.detail),
+            "threads": by_threads.collect::<Vec<_>>(),
+            "error": self.measured.as_ref().err().map(ToString::to_string),
         })
     }
 
     fn cells(&self) -> Vec<String> {
-        let (alone, detail) = (self.alone(), self.detail);
+        let Ok(Measurement { alone, shared, detail }) = self.measured else {
+            return [self.workload, self.subject, "failed"].map(String::from).into();
+        };
         let whole = |ns: Option<f64>| ns.map_or("-".to_owned(), |ns| format!("{:.0}", ns.max(0.0)));
         let kinds = [OpKind::Hit, OpKind::Split, OpKind::Free, OpKind::Merge, OpKind::Miss];
         let refusals = if detail.refused > 0 { " (refused memory)" } else { "" };
@@ -161,7 +173,7 @@ impl Row<'_> {
             self.workload.to_owned(),
             format!("{}{refusals}", self.subject),
             format!("{:.1}", alone.typical()),
-            format!("{:.2}x", alone.over(self.first).typical()),
+            self.ratio().map_or("-".to_owned(), |ratio| format!("{ratio:.2}x")),
             format!("{:.0}%", 100.0 * alone.noise()),
         ];
         cells.extend(kinds.map(|kind| whole(detail.kinds.get(&kind).map(|time| time.ns_per_op))));
@@ -169,7 +181,7 @@ impl Row<'_> {
             [detail.driver_ns_per_op, detail.p50, detail.p99, detail.p999]
                 .map(|ns| whole(Some(ns))),
         );
-        cells.extend(self.times[1..].iter().map(|times| whole(times.map(Times::typical))));
+        cells.extend(shared.iter().map(|times| whole(times.as_ref().map(Times::typical))));
         cells
     }
 }

@@ -1,10 +1,11 @@
 //! The files that commands read and write.
 
-use std::io::Write;
+use std::io::{BufRead, Write};
 use std::path::{Path, PathBuf};
 
-use allocheck_lab::formats;
+use allocheck_harness::Judgement;
 use allocheck_lab::job::Job;
+use allocheck_lab::{formats, input};
 use allocheck_model::Trace;
 use allocheck_runner::saved::write_atomically;
 use anyhow::{Context, ensure};
@@ -16,6 +17,15 @@ pub fn read_job(path: &Path, gpu: Option<u32>) -> anyhow::Result<Job> {
 
 pub fn read_trace(path: &Path) -> anyhow::Result<Trace> {
     formats::read_trace(path).with_context(|| path.display().to_string())
+}
+
+/// A saved failure's trace, and the comments at its top.
+pub fn read_saved(path: &Path) -> anyhow::Result<(Trace, Vec<String>)> {
+    let trace = read_trace(path)?;
+    let lines = input::open(path)?.into_text()?.lines().map_while(Result::ok);
+    let lines = lines.filter(|line| !line.trim().is_empty());
+    let comments = lines.map_while(|line| Some(line.trim().strip_prefix('#')?.trim().to_owned()));
+    Ok((trace, comments.collect()))
 }
 
 /// Opening anything but a plain file could wait, or take what a pipe holds.
@@ -66,4 +76,12 @@ pub fn write(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
         write_atomically(path, contents)
     };
     written.with_context(|| path.display().to_string())
+}
+
+/// An output that was asked for and could not be written keeps a run from passing, and hides no failure.
+/// Returns what to tell the user if it is not among the reasons.
+pub fn unwritten(written: anyhow::Result<()>, judgement: &mut Judgement) -> Option<String> {
+    let reason = format!("a file was not written: {:#}", written.err()?);
+    judgement.doubt(&reason);
+    (!judgement.reasons().contains(&reason)).then_some(reason)
 }

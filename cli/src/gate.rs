@@ -1,9 +1,7 @@
 //! `allocheck gate`.
 
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
 
-use allocheck_harness::CannotRun;
 use allocheck_lab::workloads;
 use allocheck_model::Policy;
 use allocheck_runner::SubjectName;
@@ -14,7 +12,7 @@ use serde_json::json;
 use crate::check::Effort;
 use crate::files;
 use crate::options::Typed;
-use crate::output::{Outcome, interruption, spinner};
+use crate::output::{Outcome, spinner};
 
 /// Fail if a change made an allocator wrong, fatter or slower
 #[derive(clap::Args)]
@@ -80,48 +78,46 @@ impl Args {
             same_placement: self.same_placement,
         };
 
-        let checked = self.effort.check(&self.new.text, &loaded[1], self.policy.as_ref())?;
+        let result = self.effort.check(&self.new, &loaded[1], self.policy.as_ref())?;
         let spinner = spinner("comparing");
-        let before_step = |step: &str| {
-            spinner.set_message(step.to_owned());
-            let goes_on = !interruption().load(Ordering::Relaxed);
-            goes_on
-                .then_some(())
-                .ok_or(CannotRun("interrupted before the gate had a verdict".into()))
-        };
         let built_in = workloads::catalogue()
             .filter_map(|(name, _)| Some((name.to_owned(), workloads::named(name).ok()?)))
             .collect();
-        let gate = Gate { sides, thresholds, traces, built_in, before_step: &before_step };
-        let measured = gate.measure(checked.failures(), checked.seed, checked.report.cases)?;
-        let checked = checked.outcome();
+        let gate = Gate {
+            sides,
+            thresholds,
+            contract: self.effort.place.contract(),
+            traces,
+            built_in,
+            bounds: self.effort.campaign(&loaded[1]).bounds(),
+            before_step: &|step| spinner.set_message(step.to_owned()),
+        };
+        let mut measured = gate.measure(&result.checked);
+        let checked = result.outcome();
 
-        let reasons = measured.reasons(thresholds);
-        let page = gate::markdown(
-            &gate.sides,
-            &measured,
-            &reasons,
-            &anstream::adapter::strip_str(&checked.text).to_string(),
-        );
+        let checks = anstream::adapter::strip_str(&checked.text).to_string();
         if let Some(path) = &self.summary {
-            files::write(path, page.as_bytes())?;
+            let written =
+                files::write(path, gate::markdown(&gate.sides, &measured, &checks).as_bytes());
+            measured.skipped.extend(files::unwritten(written, &mut measured.judgement));
         }
         let difference = measured.difference.as_ref().map(|difference| {
             let answers = difference.violation.answers.as_ref().map(|[old, new]| json!({"old": old, "new": new}));
             json!({"ops": difference.trace.ops.len(), "trace": difference.trace, "answers": answers})
         });
         let json = json!({
-            "verdict": if reasons.is_empty() { "pass" } else { "fail" },
-            "reasons": reasons,
             "old": self.old.text,
             "new": self.new.text,
             "policy": self.policy.as_ref().map(|policy| &policy.text),
             "check": checked.json,
             "difference": difference,
+            "stray_failure": measured.stray.as_ref().map(|failure| &failure.trace),
             "memory": measured.memory,
             "speed": measured.speed,
-        "untimed": measured.untimed,
+            "untimed": measured.untimed,
+            "skipped": measured.skipped,
         });
-        Ok(Outcome { held: reasons.is_empty(), text: page, json })
+        let page = gate::markdown(&gate.sides, &measured, &checks);
+        Ok(Outcome::judged(&measured.judgement, page, json))
     }
 }

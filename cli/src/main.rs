@@ -17,8 +17,8 @@ use output::Outcome;
 
 /// Checks GPU caching allocators against a reference model, with no GPU.
 ///
-/// Exit status: 0 if everything held, 1 if a check failed or a replay departed from its recording,
-/// 2 if the command could not do its job.
+/// Exit status: 0 for a pass, 1 if a check failed or a replay did not match its recording, 2 if the
+/// run was inconclusive or the command could not do its job.
 #[derive(Parser)]
 #[command(name = "allocheck", version)]
 struct Cli {
@@ -65,5 +65,6 @@ fn completions(shell: clap_complete::Shell) -> Outcome {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "allocheck", &mut script);
     let text = String::from_utf8_lossy(&script).into_owned();
-    Outcome { held: true, json: serde_json::json!({ "script": text }), text }
+    let json = serde_json::json!({ "script": text });
+    Outcome::done(text, json)
 }

@@ -2,10 +2,13 @@
 
 use std::num::NonZero;
 use std::str::FromStr;
+use std::time::Duration;
 
-use allocheck_model::Bytes;
+use allocheck_harness::Limits;
 use allocheck_model::sim::DeviceSpec;
-use allocheck_runner::{DeviceName, Options, Purpose};
+use allocheck_model::{Bytes, Contract};
+use allocheck_runner::invocation::Invocation;
+use allocheck_runner::{DeviceName, Options};
 
 /// A value with the text that it was typed as, which the output echoes.
 #[derive(Clone, Debug)]
@@ -25,7 +28,7 @@ impl<T: FromStr> FromStr for Typed<T> {
 /// A class of checks that fails a run only on request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Deny {
-    /// Needless out-of-memory errors and needless growth
+    /// Needless out-of-memory errors, needless growth and unserved requests
     Efficiency,
 }
 
@@ -34,43 +37,52 @@ pub enum Deny {
 pub struct Place {
     /// What is underneath: sim, or a real card as cuda[:N]
     #[arg(long, default_value = "sim")]
-    device: Typed<DeviceName>,
+    device: DeviceName,
     /// The most to hold of a real card [default: a quarter of what is free, up to 8GiB]
     #[arg(long, value_name = "SIZE")]
     share: Option<Bytes>,
     /// Call a thread-safe subject from this many threads at once; only safety is then judged
     #[arg(long, value_name = "N", default_value = "1")]
     threads: NonZero<u8>,
-    /// How long one op of a foreign subject may take before it counts as a hang
-    #[arg(long, value_name = "TIME", default_value_t = Options::USUAL_TIMEOUT.into())]
-    timeout: humantime::Duration,
+    /// What the subject is spared: max-total:SIZE, max-size:SIZE, size-multiple:SIZE, one-stream
+    #[arg(long, value_name = "TERM,...")]
+    contract: Option<Contract>,
+    /// How long one op of a foreign subject may go without progress before it is a hang. It also
+    /// scales how long a generated case may take [default: 5s]
+    #[arg(long, value_name = "TIME", value_parser = timeout)]
+    timeout: Option<Duration>,
 }
 
 impl Place {
-    pub fn threads(&self) -> usize {
-        self.threads.get().into()
+    pub fn options(&self) -> Options {
+        let (threads, device) = (self.threads.get().into(), self.device);
+        Options { threads, device, share: self.share, in_process: false }
     }
 
-    pub fn options(&self, purpose: Purpose) -> Options {
-        Options {
-            threads: self.threads(),
-            timeout: *self.timeout,
-            device: self.device.value,
-            share: self.share,
-            ..purpose.into()
+    pub fn contract(&self) -> Contract {
+        self.contract.unwrap_or_default()
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(Limits::USUAL_TIMEOUT)
+    }
+
+    /// How a failure of `subject` is to be replayed.
+    pub fn invocation(&self, subject: &str, deny: Option<Deny>) -> Invocation {
+        let (options, timeout) = (self.options(), self.timeout);
+        Invocation {
+            subject: subject.to_owned(),
+            options,
+            timeout,
+            deny_efficiency: deny.is_some(),
         }
     }
+}
 
-    /// Those of its arguments that a failure needs in order to be repeated.
-    pub fn arguments(&self) -> Vec<String> {
-        let threads = (self.threads() > 1).then(|| format!("--threads={}", self.threads));
-        let device = (self.device.value != DeviceName::Sim)
-            .then(|| format!("--device={}", self.device.text));
-        let share = self.share.map(|share| format!("--share={share}"));
-        let timeout = (*self.timeout != Options::USUAL_TIMEOUT)
-            .then(|| format!("--timeout={}", self.timeout));
-        [threads, device, share, timeout].into_iter().flatten().collect()
-    }
+pub fn timeout(text: &str) -> anyhow::Result<Duration> {
+    let time = humantime::parse_duration(text)?;
+    anyhow::ensure!(time > Duration::ZERO, "it must be more than 0");
+    Ok(time)
 }
 
 pub fn capacity(text: &str) -> anyhow::Result<Bytes> {

@@ -1,20 +1,50 @@
 //! What every command prints, and how it ends.
 
 use std::io::{self, Write};
-use std::path::Path;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use allocheck_harness::{Judgement, Verdict};
 use anstyle::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressStyle};
 
+/// How long a log goes without a word.
+const SILENCE: Duration = Duration::from_secs(10);
+
 /// A command's result, in both of its forms.
 pub struct Outcome {
-    /// Whether everything held.
-    pub held: bool,
+    pub verdict: Verdict,
     pub text: String,
     pub json: serde_json::Value,
+}
+
+impl Outcome {
+    /// The result of a command that judges nothing.
+    pub fn done(text: String, json: serde_json::Value) -> Outcome {
+        Outcome { verdict: Verdict::Pass, text, json }
+    }
+
+    /// The result of one that does. The verdict and its reasons are the first keys of the JSON.
+    pub fn judged(judgement: &Judgement, text: String, rest: serde_json::Value) -> Outcome {
+        let mut json =
+            serde_json::json!({"verdict": judgement.verdict(), "reasons": judgement.reasons()});
+        rest.as_object().into_iter().flatten().for_each(|(key, value)| json[key] = value.clone());
+        Outcome { verdict: judgement.verdict(), text, json }
+    }
+}
+
+/// The line that gives a verdict on `what`, and the reasons unless it is a failure, which is printed whole.
+pub fn verdict_lines(judgement: &Judgement, what: &str) -> String {
+    let verdict = judgement.verdict();
+    let style = match verdict {
+        Verdict::Pass => good,
+        Verdict::Approximate | Verdict::Inconclusive => notable,
+        Verdict::Fail => bad,
+    };
+    let reasons = judgement.reasons().iter().filter(|_| verdict != Verdict::Fail);
+    let reasons: String = reasons.map(|reason| field("because", reason) + "\n").collect();
+    format!("{} {what}\n{reasons}", style(&format!("{verdict:<9}")))
 }
 
 /// Appends a line to a `String`.
@@ -33,11 +63,11 @@ pub fn finish(outcome: anyhow::Result<Outcome>, json: bool) -> ExitCode {
         match anstream::stdout().write_all(text.as_bytes()) {
             // A reader that has seen enough does not change the verdict.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(outcome.held),
+            _ => Ok(outcome.verdict),
         }
     });
     match printed {
-        Ok(held) => ExitCode::from(u8::from(!held)),
+        Ok(verdict) => ExitCode::from(verdict.exit_status()),
         Err(error) => {
             let _ = writeln!(anstream::stderr(), "{}: {error:#}", bad("error"));
             ExitCode::from(2)
@@ -82,37 +112,37 @@ pub fn field(label: &str, text: &str) -> String {
     )
 }
 
-/// A command line that a shell reads back as these words.
-pub fn command<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
-    let is_plain = |word: &str| {
-        !word.is_empty()
-            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@,=+".contains(c))
-    };
-    let quoted = |word| match is_plain(word) {
-        true => word.to_owned(),
-        false => shlex::try_quote(word).expect("an argument has no NUL").into_owned(),
-    };
-    words.into_iter().map(quoted).collect::<Vec<_>>().join(" ")
-}
-
-/// A path as an argument, which no command takes for an option.
-pub fn argument(path: &Path) -> String {
-    let text = path.to_string_lossy();
-    if text.starts_with('-') { format!("./{text}") } else { text.into_owned() }
-}
-
-/// A sign of life on standard error for work of unknown length, which shows only on a terminal.
+/// A sign of life on standard error for work of unknown length.
 pub fn spinner(doing: &'static str) -> ProgressBar {
     let spinner = ProgressBar::new_spinner().with_message(doing);
     spinner.enable_steady_tick(Duration::from_millis(200));
-    spinner.with_finish(indicatif::ProgressFinish::AndClear)
+    shown_in_logs(spinner.with_finish(indicatif::ProgressFinish::AndClear))
 }
 
-/// A bar on standard error, which shows only on a terminal.
+/// A bar on standard error.
 pub fn progress_bar(length: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{bar:32} {percent:>3}%  {msg}");
+    let style = ProgressStyle::with_template("{bar:32} {percent:>3}%  {elapsed}  {msg}");
     let bar = ProgressBar::new(length).with_style(style.expect("the template is valid"));
-    bar.with_finish(indicatif::ProgressFinish::AndClear)
+    bar.enable_steady_tick(Duration::from_millis(200));
+    shown_in_logs(bar.with_finish(indicatif::ProgressFinish::AndClear))
+}
+
+/// Where standard error is no terminal, a bar writes a line now and then instead.
+fn shown_in_logs(bar: ProgressBar) -> ProgressBar {
+    if bar.is_hidden() {
+        let weak = bar.downgrade();
+        std::thread::spawn(move || {
+            loop {
+                std::thread::sleep(SILENCE);
+                let Some(bar) = weak.upgrade() else { return };
+                let share =
+                    bar.length().map(|all| format!(", {}%", 100 * bar.position() / all.max(1)));
+                let (seconds, share) = (bar.elapsed().as_secs(), share.unwrap_or_default());
+                let _ = writeln!(io::stderr(), "after {seconds} s{share}: {}", bar.message());
+            }
+        });
+    }
+    bar
 }
 
 /// A flag that the first Ctrl-C sets. The second ends the process.

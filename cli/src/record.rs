@@ -2,25 +2,29 @@
 
 use std::path::Path;
 
-use allocheck_harness::{Campaign, Plan, trace_of};
+use allocheck_harness::{Campaign, Plan, Replay, Transcript, trace_of};
 use allocheck_lab::formats::{compressed_as, is_recordable, recording};
 use allocheck_model::Trace;
-use allocheck_model::sim::DeviceSpec;
 use allocheck_runner::Loaded;
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, bail, ensure};
 
 use crate::files;
 
 /// A generated case is recorded if it has about as many ops as the recordings that there are.
 const RECORDED_OPS: std::ops::Range<usize> = 1_500..5_000;
 
-/// Runs a trace again with the driver's own answers, and saves what the subject did.
-pub fn save(path: &Path, subject: &str, loaded: &Loaded, mut trace: Trace) -> anyhow::Result<()> {
-    trace.forget_answers();
-    trace.setup.device.page = DeviceSpec::default().page;
-    let transcript = loaded.subject.transcribe(&trace)?;
+/// Saves what a subject did in a run of a trace.
+pub fn save(
+    path: &Path,
+    subject: &str,
+    loaded: &Loaded,
+    trace: &Trace,
+    transcript: &Transcript,
+) -> anyhow::Result<()> {
+    let Replay { run, has_figures, .. } = &transcript.replay;
+    ensure!(*has_figures && run.cut.is_none(), "the run ended early and left no answers to record");
     let card = loaded.subject.card().map(|card| card.name.as_str());
-    let text = recording(&trace, &transcript, subject, card).map_err(|cause| anyhow!(cause))?;
+    let text = recording(trace, transcript, subject, card).map_err(|cause| anyhow!(cause))?;
     files::write(path, &compressed_as(path, text.into_bytes())?)
 }
 

@@ -2,7 +2,7 @@
 
 use allocheck_model::Span;
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumMessage, EnumString, VariantArray};
+use strum::{Display, EnumMessage, EnumString, FromRepr, VariantArray};
 
 /// How much a check matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]
@@ -71,6 +71,8 @@ pub enum Check {
     EmptyCache,
     /// Once all is freed and the cache is emptied, the driver has everything back.
     Leak,
+    /// Once all is freed, memory that served a request and is still held serves it again.
+    Reuse,
 
     /// A request gets the model's block, or fails as it does.
     Placement,
@@ -82,11 +84,15 @@ pub enum Check {
     Layout,
     /// The out-of-memory message is the model's.
     OomMessage,
+    /// What a saved trace expects holds.
+    Expectation,
 
     /// No request fails that an immediate retry would serve.
     NeedlessOom,
     /// No memory is obtained while a usable block is cached.
     NeedlessGrowth,
+    /// No request fails while the GPU has ample room for it.
+    UnservedRequest,
 }
 
 impl Check {
@@ -116,11 +122,32 @@ impl Check {
             check: self,
             evidence: evidence.into(),
             step,
+            stage: Stage::Op,
+            may_be_load: false,
             answers,
             focus,
             picture,
         })
     }
+}
+
+/// What a case is doing. Each doc comment is what a failure prints of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumMessage, FromRepr, Serialize, Deserialize)]
+pub enum Stage {
+    /// before the first op, the allocator starts
+    Start,
+    /// an op of the trace runs
+    Op,
+    /// after the last op, everything is recounted
+    Recount,
+    /// at the end, the request that failed is made again
+    Retry,
+    /// at the end, everything is freed
+    Free,
+    /// at the end, everything is freed and the last request that was served is made again
+    Reuse,
+    /// at the end, everything is freed and the cache is emptied
+    Flush,
 }
 
 /// A broken rule, with its evidence.
@@ -131,8 +158,12 @@ pub struct Violation {
     pub check: Check,
     /// What was seen.
     pub evidence: String,
-    /// The index of the op, or the number of ops if it came while everything was freed at the end.
+    /// The index of the op, or the number of ops if it came after the last.
     pub step: usize,
+    /// What the case was doing.
+    pub stage: Stage,
+    /// Whether an overloaded machine could be the cause, as of a timeout or a `SIGKILL`.
+    pub may_be_load: bool,
     /// The subject's answer and the model's, for a divergence.
     pub answers: Option<[String; 2]>,
     /// The bytes that it concerns.
@@ -154,4 +185,4 @@ impl Violation {
 }
 
 /// What a check returns. The violation is boxed to keep the passing path small.
-pub(crate) type Verdict = Result<(), Box<Violation>>;
+pub(crate) type Checked = Result<(), Box<Violation>>;

@@ -3,8 +3,9 @@
 use std::fmt;
 
 use allocheck_model::Trace;
+use strum::EnumMessage;
 
-use crate::{Check, Violation};
+use crate::{Stage, Violation};
 
 /// How many ops before the violation are printed.
 const MOST_OPS_SHOWN: usize = 40;
@@ -18,17 +19,26 @@ pub struct Failure {
     pub trace: Trace,
     /// Whether shrinking ended because no line could be dropped, rather than for lack of time.
     pub minimal: bool,
+    /// Whether the trace failed again when it was replayed as it is saved. `None` if that was not tried.
+    pub repeats: Option<bool>,
+}
+
+impl Failure {
+    /// A failure as it was first seen.
+    pub fn new(violation: Violation, trace: Trace) -> Failure {
+        Failure { violation, trace, minimal: false, repeats: None }
+    }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Failure { violation, trace, .. } = self;
-        let Violation { check, step, .. } = *violation;
+        let Violation { check, step, stage, .. } = *violation;
         writeln!(f, "{check} ({}): {}\n", check.class(), check.rule())?;
 
         let header = trace.header();
         header.iter().take(MOST_OPS_SHOWN).try_for_each(|line| writeln!(f, "    {line}"))?;
-        let end = trace.ops.len().min(step + 1);
+        let end = if stage == Stage::Start { 0 } else { trace.ops.len().min(step + 1) };
         let first = end.saturating_sub(MOST_OPS_SHOWN);
         if first > 0 {
             writeln!(f, "    # {first} earlier ops")?;
@@ -36,13 +46,8 @@ impl fmt::Display for Failure {
         for (index, op) in trace.ops.iter().enumerate().take(end).skip(first) {
             writeln!(f, "  {} {}", if index == step { '>' } else { ' ' }, trace.line(op))?;
         }
-        if step >= trace.ops.len() {
-            let end = if check == Check::NeedlessOom {
-                "the request is made again"
-            } else {
-                "everything is freed"
-            };
-            writeln!(f, "  > # at the end, {end}")?;
+        if stage != Stage::Op {
+            writeln!(f, "  > # {}", stage.get_documentation().unwrap_or_default())?;
         }
 
         writeln!(f, "\n  {}", violation.evidence)?;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use allocheck_model::sim::EndlessCalls;
+use allocheck_model::sim::{EndlessCalls, Heartbeat};
 
 use crate::{CannotRun, Check, Violation};
 
@@ -13,7 +13,7 @@ thread_local! {
 }
 
 /// Silences panics inside [`guarded`], and leaves all others to the hook that was there.
-pub(crate) fn silence_subject_panics() {
+fn silence_subject_panics() {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| {
         let usual = panic::take_hook();
@@ -25,11 +25,20 @@ pub(crate) fn silence_subject_panics() {
     });
 }
 
+/// Runs a subject's code outside any session. A panic is a violation.
+pub fn catch_crash<T>(call: impl FnOnce() -> T) -> Result<Result<T, Box<Violation>>, CannotRun> {
+    silence_subject_panics();
+    match guarded(|| unless_it_cannot_run(call)) {
+        Ok(result) => result.map(Ok),
+        Err(crash) => Ok(Err(crash)),
+    }
+}
+
 /// Runs a call of the subject's. The subject must not be used again if it fails.
 #[inline]
 pub(crate) fn guarded<T>(call: impl FnOnce() -> T) -> Result<T, Box<Violation>> {
     IN_SUBJECT.set(true);
-    let result = panic::catch_unwind(AssertUnwindSafe(call));
+    let result = Heartbeat::during(|| panic::catch_unwind(AssertUnwindSafe(call)));
     IN_SUBJECT.set(false);
     result.map_err(|payload| {
         if payload.is::<EndlessCalls>() {
@@ -45,7 +54,7 @@ pub(crate) fn guarded<T>(call: impl FnOnce() -> T) -> Result<T, Box<Violation>> 
 }
 
 /// A factory that lacks something of the machine's, such as a card, says so by unwinding with the reason.
-pub(crate) fn unless_it_cannot_run<T>(make: impl FnOnce() -> T) -> Result<T, CannotRun> {
+fn unless_it_cannot_run<T>(make: impl FnOnce() -> T) -> Result<T, CannotRun> {
     let made = panic::catch_unwind(AssertUnwindSafe(make));
     made.map_err(|payload| *payload.downcast().unwrap_or_else(|other| panic::resume_unwind(other)))
 }

@@ -14,7 +14,7 @@ use crate::Check;
 pub enum Reached {
     /// A request succeeded.
     Allocations,
-    /// It left vacant bytes directly above its block.
+    /// It left vacant bytes directly above its block, which are not just its rounding.
     Splits,
     /// A block was freed next to vacant bytes of its segment.
     Merges,
@@ -48,10 +48,14 @@ pub struct Reach {
     counts: [u64; Reached::COUNT],
     /// The most blocks that were live at once.
     pub most_live: usize,
-    /// How many cases were given up because the subject was too slow for them.
-    pub cut_short: u64,
-    /// One bit for each check that the subject gave the means to make.
+    /// How many requests got bytes.
+    pub served: u64,
+    /// How many failed with no model beside them that failed too.
+    pub failed_alone: u64,
+    /// One bit for each check that could have failed.
     made: u32,
+    /// One bit for each check that something in the run kept from seeing what it looks for.
+    blinded: u32,
     /// Each pair of settings that were on together; a setting is also paired with itself.
     pub setting_pairs: BTreeSet<(Key, Key)>,
 }
@@ -67,6 +71,16 @@ impl Reach {
         self.made |= 1 << check as u32;
     }
 
+    #[inline]
+    pub(crate) fn made_if(&mut self, check: Check, could_have_failed: bool) {
+        self.made |= u32::from(could_have_failed) << check as u32;
+    }
+
+    /// Counts a check as skipped, in this run and in any that absorbs it.
+    pub fn blind(&mut self, check: Check) {
+        self.blinded |= 1 << check as u32;
+    }
+
     /// How often something was reached.
     pub fn count(&self, what: Reached) -> u64 {
         self.counts[what as usize]
@@ -77,16 +91,20 @@ impl Reach {
         Reached::VARIANTS.iter().copied().zip(self.counts)
     }
 
-    /// The checks that were never made.
+    /// The checks that could not have failed.
     pub fn skipped(&self) -> Vec<Check> {
-        Check::ALL.iter().copied().filter(|check| self.made >> *check as u32 & 1 == 0).collect()
+        // Expectations belong to a trace, and are counted one by one there.
+        let made = self.made & !self.blinded | 1 << Check::Expectation as u32;
+        Check::ALL.iter().copied().filter(|check| made >> *check as u32 & 1 == 0).collect()
     }
 
     /// Adds what another run reached.
     pub fn absorb(&mut self, other: &Reach) {
         self.counts.iter_mut().zip(other.counts).for_each(|(sum, count)| *sum += count);
         self.most_live = self.most_live.max(other.most_live);
-        self.cut_short += other.cut_short;
+        self.served += other.served;
+        self.failed_alone += other.failed_alone;
+        self.blinded |= other.blinded;
         self.made |= other.made;
         self.setting_pairs.extend(&other.setting_pairs);
     }

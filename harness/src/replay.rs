@@ -2,9 +2,11 @@
 
 mod course;
 mod observe;
+mod recorded_peak;
 mod unchecked;
 
 use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
 
 use allocheck_model::sim::{CardUse, SimDevice};
 use allocheck_model::trace::{Expect, Expectation};
@@ -12,14 +14,16 @@ use allocheck_model::{
     Address, AllocError, AllocId, BlockState, Bytes, Counter, Counters, Home, MemoryStats, Op,
     Segment, Span, Trace,
 };
+use rustc_hash::FxHasher;
 use serde::{Deserialize, Serialize};
 
 pub use course::Course;
 use observe::{differing_parts, observe};
-pub use unchecked::Unchecked;
+pub use recorded_peak::RecordedPeaks;
+pub use unchecked::{BlocklessOps, Unchecked};
 
 use crate::guard::guarded;
-use crate::{CannotRun, Factory, Run, Session, Violation};
+use crate::{CannotRun, Factory, Run, Session, Violation, Watcher};
 
 /// How many departures and ignored ops are listed. The rest are only counted.
 const MOST_LISTED: usize = 20;
@@ -70,6 +74,10 @@ pub struct Departure {
 pub struct Replay {
     /// What the checks found.
     pub run: Run,
+    /// Whether a second run had the violation too, where the machine's load could be its cause.
+    pub repeats: Option<bool>,
+    /// Whether the figures below were taken. A crash leaves none, and nor do several threads.
+    pub has_figures: bool,
     /// How many requests failed.
     pub ooms: u64,
     /// The message of the last one.
@@ -88,10 +96,16 @@ pub struct Replay {
     pub cards: Vec<(u32, CardUse)>,
     /// The first expectations that did not hold.
     pub departures: Vec<Departure>,
+    /// How many held.
+    pub held_count: u64,
     /// How many did not hold.
     pub departure_count: u64,
     /// How many the subject gave no means to check.
     pub skipped_expectations: u64,
+    /// The highest sizes that the trace has recorded, beside the subject's.
+    pub recorded_peaks: RecordedPeaks,
+    /// A hash of every answer and driver call. Two replays of a trace that agree have the same.
+    pub digest: u64,
     /// The indices of the first ops that did not apply.
     pub ignored: Vec<usize>,
     /// How many did not apply.
@@ -116,20 +130,42 @@ pub fn replay(
     trace: &Trace,
     before_op: &mut dyn FnMut(usize, &Session),
 ) -> Result<Replay, CannotRun> {
-    Ok(run(Session::start(new, &trace.setup, trace.ops.len())?, trace, before_op))
+    replay_watched(new, trace, &mut (), before_op)
+}
+
+/// The same under a watcher, which may end it early.
+pub fn replay_watched(
+    new: &Factory,
+    trace: &Trace,
+    watcher: &mut dyn Watcher,
+    before_op: &mut dyn FnMut(usize, &Session),
+) -> Result<Replay, CannotRun> {
+    Ok(run(Session::start(new, &trace.setup, trace.ops.len())?, trace, watcher, before_op))
 }
 
 /// The same with no model beside the subject, which halves the time and skips the conformance checks.
 pub fn replay_without_model(new: &Factory, trace: &Trace) -> Result<Replay, CannotRun> {
     let mut session = Session::start(new, &trace.setup, trace.ops.len())?;
     session.drop_model();
-    Ok(run(session, trace, &mut |_, _| {}))
+    Ok(run(session, trace, &mut (), &mut |_, _| {}))
 }
 
-fn run(mut session: Session, trace: &Trace, before_op: &mut dyn FnMut(usize, &Session)) -> Replay {
+fn run(
+    mut session: Session,
+    trace: &Trace,
+    watcher: &mut dyn Watcher,
+    before_op: &mut dyn FnMut(usize, &Session),
+) -> Replay {
     let start_was_rebuilt = !trace.setup.start.is_empty() && !session.features().adopt;
     let course = Course::of_length(trace.ops.len());
-    let mut replay = Replay { start_was_rebuilt, course, ..Replay::default() };
+    let recorded_peaks = RecordedPeaks::from(&trace.setup);
+    let mut replay = Replay {
+        has_figures: true,
+        start_was_rebuilt,
+        course,
+        recorded_peaks,
+        ..Replay::default()
+    };
     let order = (!session.features().record_stream).then(|| trace.completion_order()).flatten();
     let index_at = |step: usize| order.as_ref().map_or(Some(step), |all| all.get(step).copied());
     let (mut checked, mut moment) = (0, 0);
@@ -143,6 +179,10 @@ fn run(mut session: Session, trace: &Trace, before_op: &mut dyn FnMut(usize, &Se
         let due = &trace.expectations[checked..checked + due];
         if let Some(index) = index {
             let op = &trace.ops[index];
+            session.move_to(index);
+            if !session.goes_on(watcher, None) {
+                break;
+            }
             before_op(index, &session);
             script(&mut session, due);
             if let Op::Use(_, stream) = op {
@@ -163,11 +203,14 @@ fn run(mut session: Session, trace: &Trace, before_op: &mut dyn FnMut(usize, &Se
         replay.note_usage(moment, usage);
         for (index, Expectation { what, .. }) in (checked..).zip(due) {
             let is_open = matches!(what, Expect::Stat(key, _) if several_streams && MemoryStats::depends_on_stream_order(key));
-            replay.compare(index, what, if is_open { None } else { observe(&session, what) });
+            let got = if is_open { None } else { observe(&session, what) };
+            replay.recorded_peaks.note(what, got.as_ref(), usage);
+            replay.compare(index, what, got);
         }
         checked += due.len();
     }
     if !session.has_stopped() {
+        session.move_to(trace.ops.len());
         before_op(trace.ops.len(), &session);
         replay.note_stats(guarded(|| session.subject().memory_stats()).ok().flatten());
         replay.course.retries = session.counters().get(Counter::Retries);
@@ -177,10 +220,7 @@ fn run(mut session: Session, trace: &Trace, before_op: &mut dyn FnMut(usize, &Se
     }
     let ledger = session.device().ledger();
     replay.cards = ledger.cards().into_iter().map(|gpu| (gpu, ledger.card(gpu))).collect();
-    replay.run = session.finish();
-    for violation in replay.run.violation.iter_mut().chain(&mut replay.run.findings) {
-        violation.step = index_at(violation.step).unwrap_or(trace.ops.len());
-    }
+    replay.run = session.finish_watched(watcher);
     replay
 }
 
@@ -202,46 +242,24 @@ fn layout_from_outside(session: &Session) -> Option<Vec<Segment>> {
 /// Begins an op on the device, which is to give the answers that were recorded for it.
 #[inline]
 fn script(session: &mut Session, due: &[Expectation]) {
-    let (mut calls, mut block) = (&[][..], None);
+    let (mut calls, mut block, mut fails) = (&[][..], None, false);
     for expectation in due {
         match &expectation.what {
             Expect::Driver(recorded) => calls = recorded,
             Expect::Address(address) => block = Some(*address),
+            Expect::Oom(_) => fails = true,
             _ => {}
         }
     }
+    session.expect_failure(fails);
     session.device_mut().begin_op();
     session.device_mut().follow(calls, block);
-}
-
-/// What a replay comes to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, Serialize)]
-#[strum(serialize_all = "lowercase")]
-#[serde(rename_all = "lowercase")]
-pub enum ReplayVerdict {
-    /// Every check and every expectation held.
-    Pass,
-    /// The checks held, and what departed may be owed to a start or a pool that had to be inferred.
-    Approximate,
-    /// Something did not hold.
-    Fail,
 }
 
 impl Replay {
     /// The violation that fails the replay.
     pub fn violation(&self, deny_efficiency: bool) -> Option<&Violation> {
         self.run.violation.as_ref().or(self.run.findings.first().filter(|_| deny_efficiency))
-    }
-
-    /// What this replay of `trace` comes to.
-    pub fn verdict(&self, trace: &Trace, deny_efficiency: bool) -> ReplayVerdict {
-        match (self.violation(deny_efficiency), self.departure_count) {
-            (None, 0) => ReplayVerdict::Pass,
-            (None, _) if !trace.inferred.is_empty() || self.start_was_rebuilt => {
-                ReplayVerdict::Approximate
-            }
-            _ => ReplayVerdict::Fail,
-        }
     }
 
     /// How often anything went without memory: a request, a library or another process.
@@ -258,7 +276,17 @@ impl Replay {
         } else if let (Op::Alloc { .. }, Some((_, Err(error)))) = (op, session.last_answer()) {
             self.note_oom(index + 1, error);
         }
-        self.course.note_calls(&session.device().seen().calls);
+        let calls = &session.device().seen().calls;
+        self.course.note_calls(calls);
+
+        let mut hasher = FxHasher::with_seed(self.digest as usize);
+        if let (Op::Alloc { .. }, Some((_, answer))) = (op, session.last_answer()) {
+            answer.as_ref().ok().map(|block| (block.address, block.size)).hash(&mut hasher);
+        }
+        for call in calls.iter().filter(|call| call.action.is_recorded()) {
+            (index, call.action as u8, call.span.address, call.span.size).hash(&mut hasher);
+        }
+        self.digest = hasher.finish();
     }
 
     fn note_oom(&mut self, moment: usize, error: &AllocError) {
@@ -286,7 +314,9 @@ impl Replay {
         let is_address = matches!(expected, Expect::Address(_));
         self.recorded += u64::from(is_address);
         if got == *expected {
-            return self.matched += u64::from(is_address);
+            self.held_count += 1;
+            self.matched += u64::from(is_address);
+            return;
         }
         self.departure_count += 1;
         if self.departures.len() < MOST_LISTED {

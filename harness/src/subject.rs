@@ -4,15 +4,44 @@ use allocheck_model::reference::model_of;
 use allocheck_model::{Allocator, Device, Setup, Trace};
 use serde::{Deserialize, Serialize};
 
-use crate::{Check, Plan, Reach, Replay, Violation, generate, replay};
+use crate::{Bounds, Check, Cut, Plan, Reach, Replay, Violation, generate, replay_watched};
 
 /// Runs whole cases, each on a fresh allocator. A foreign one does so in another process.
 pub trait Subject: Sync {
-    /// Runs the case that a tape spells.
-    fn explore(&self, plan: &Plan, tape: &[u64]) -> Result<Run, CannotRun>;
+    /// Runs the case that a tape spells, or as much of it as the bounds allow.
+    fn explore_within(&self, plan: &Plan, tape: &[u64], bounds: Bounds) -> Result<Run, CannotRun>;
 
-    /// Runs a trace.
-    fn replay(&self, trace: &Trace) -> Result<Replay, CannotRun>;
+    /// Runs a trace, or as much of it as the bounds allow.
+    fn replay_within(&self, trace: &Trace, bounds: Bounds) -> Result<Replay, CannotRun>;
+
+    /// Runs the case that a tape spells, however long it takes.
+    fn explore(&self, plan: &Plan, tape: &[u64]) -> Result<Run, CannotRun> {
+        self.explore_within(plan, tape, Bounds::default())
+    }
+
+    /// Runs a trace, however long it takes.
+    fn replay(&self, trace: &Trace) -> Result<Replay, CannotRun> {
+        self.replay_within(trace, Bounds::default())
+    }
+
+    /// Runs a trace, and once more if the machine's load may have caused its violation.
+    fn replay_confirmed(&self, trace: &Trace, bounds: Bounds) -> Result<Replay, CannotRun> {
+        self.confirmed(self.replay_within(trace, bounds)?, trace, bounds)
+    }
+
+    /// The second half of that, for a replay that has been made.
+    fn confirmed(
+        &self,
+        mut replay: Replay,
+        trace: &Trace,
+        bounds: Bounds,
+    ) -> Result<Replay, CannotRun> {
+        if replay.run.violation.as_ref().is_some_and(|violation| violation.may_be_load) {
+            let again = self.replay_within(trace, bounds)?.run;
+            replay.repeats = Some(again.violation.is_some());
+        }
+        Ok(replay)
+    }
 }
 
 /// The job could not be done, which says nothing about the allocator.
@@ -29,6 +58,10 @@ pub struct Run {
     pub reach: Reach,
     /// The first violation of the worst class that was broken.
     pub violation: Option<Violation>,
+    /// The first violation of all, if a worse one followed it.
+    pub earlier: Option<Violation>,
+    /// Why it did not run to its end, unless a check stopped it.
+    pub cut: Option<Cut>,
     /// The first violation of each efficiency check.
     pub findings: Vec<Violation>,
     /// What was run, if it was generated and there is a violation or a finding.
@@ -36,6 +69,12 @@ pub struct Run {
 }
 
 impl Run {
+    /// Notes a violation that is worse than any so far.
+    pub fn worsen(&mut self, violation: Violation) {
+        let milder = self.violation.replace(violation);
+        self.earlier = self.earlier.take().or(milder);
+    }
+
     /// The violation of one check, whether it stopped the run or not.
     pub fn violation_of(&self, check: Check) -> Option<&Violation> {
         self.violation.iter().chain(&self.findings).find(|violation| violation.check == check)
@@ -45,7 +84,7 @@ impl Run {
 /// The case that a tape spells when the model answers it, for running on subjects in other ways.
 pub fn trace_of(plan: &Plan, tape: &[u64]) -> Result<Trace, CannotRun> {
     let mut ops = Vec::new();
-    generate::explore(&|setup, _| model_of(setup), plan, tape, &mut |_, op| ops.push(op.clone()))?;
+    generate::explore(&|setup, _| model_of(setup), plan, tape, &mut ops)?;
     Ok(Trace::new(generate::setup_of(plan, tape), ops))
 }
 
@@ -79,11 +118,11 @@ impl InProcess {
 }
 
 impl Subject for InProcess {
-    fn explore(&self, plan: &Plan, tape: &[u64]) -> Result<Run, CannotRun> {
-        generate::explore(&self.0, plan, tape, &mut |_, _| {})
+    fn explore_within(&self, plan: &Plan, tape: &[u64], bounds: Bounds) -> Result<Run, CannotRun> {
+        generate::explore(&self.0, plan, tape, &mut bounds.watcher())
     }
 
-    fn replay(&self, trace: &Trace) -> Result<Replay, CannotRun> {
-        replay(&self.0, trace, &mut |_, _| {})
+    fn replay_within(&self, trace: &Trace, bounds: Bounds) -> Result<Replay, CannotRun> {
+        replay_watched(&self.0, trace, &mut bounds.watcher(), &mut |_, _| {})
     }
 }

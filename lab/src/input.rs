@@ -72,7 +72,7 @@ impl Input {
 
     /// The same as UTF-8 with no byte-order mark. If its lines end in bare carriage returns, as a
     /// Mac's spreadsheet saves them, they get line feeds.
-    pub(crate) fn into_text(self) -> io::Result<Input> {
+    pub fn into_text(self) -> io::Result<Input> {
         let decoded =
             DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(self.bytes);
         let (start, text) = Input { bytes: buffered(decoded), ..self }.peek()?;

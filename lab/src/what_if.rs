@@ -2,7 +2,9 @@
 
 use std::sync::OnceLock;
 
-use allocheck_harness::{CannotRun, Replay, Subject, Unchecked, replay_without_model};
+use allocheck_harness::{
+    Bounds, CannotRun, Judgement, Replay, Subject, Unchecked, Violation, replay_without_model,
+};
 use allocheck_impls::{Basic, Fast, Full};
 use allocheck_model::reference::model_of;
 use allocheck_model::{AllocId, Allocator, Bytes, Op, Policy, Setup, Trace};
@@ -137,13 +139,19 @@ impl WhatIf {
 
     /// Runs the trace on its own card: all of it, or as far as a moment of that run's course. Only
     /// then does [`Replay::live`] have the trace's ids.
-    pub fn replay(&self, contender: &Contender, until: Option<usize>) -> Result<Replay, CannotRun> {
+    pub fn replay(
+        &self,
+        contender: &Contender,
+        until: Option<usize>,
+    ) -> Result<Replay, Unmeasured> {
         let Some(recorded) = self.recorded_trace(contender) else {
             return self.replay_on(contender, self.setup_for(contender), until);
         };
         let run = |trace: &Trace| match contender {
             Contender::Policy(_) => sound(replay_alone(trace)?),
-            Contender::Subject(subject, _) => sound(subject.replay(trace)?),
+            Contender::Subject(subject, _) => {
+                sound(subject.replay_confirmed(trace, Bounds::default())?)
+            }
         };
         until.map_or_else(|| run(recorded), |until| run(&first_ops(recorded, until)))
     }
@@ -154,10 +162,10 @@ impl WhatIf {
         contender: &Contender,
         setup: Setup,
         until: Option<usize>,
-    ) -> Result<Replay, CannotRun> {
+    ) -> Result<Replay, Unmeasured> {
         if let Contender::Subject(subject, _) = contender {
             let ops = self.trace.ops[..until.unwrap_or(self.length())].to_vec();
-            return sound(subject.replay(&Trace::new(setup, ops))?);
+            return sound(subject.replay_confirmed(&Trace::new(setup, ops), Bounds::default())?);
         }
         let run = unchecked(&setup);
         let Some(until) = until else {
@@ -171,7 +179,7 @@ impl WhatIf {
     }
 
     /// Whether all get their memory, libraries and other processes too. A failed request ends the run.
-    pub fn fits(&self, contender: &Contender, setup: Setup) -> Result<bool, CannotRun> {
+    pub fn fits(&self, contender: &Contender, setup: Setup) -> Result<bool, Unmeasured> {
         if let Contender::Subject(..) = contender {
             return Ok(self.replay_on(contender, setup, None)?.shortages() == 0);
         }
@@ -204,13 +212,36 @@ pub(crate) fn first_ops(trace: &Trace, count: usize) -> Trace {
     start
 }
 
-/// The figures of an allocator that broke a check mean nothing.
-pub(crate) fn sound(replay: Replay) -> Result<Replay, CannotRun> {
-    match &replay.run.violation {
-        None => Ok(replay),
-        Some(violation) => Err(CannotRun(format!(
-            "it fails the check `{}` on this trace ({}); `allocheck replay` shows more",
-            violation.check, violation.evidence
-        ))),
+/// Why a contender has no figures on a trace.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{why}")]
+pub struct Unmeasured {
+    why: String,
+    /// What that comes to.
+    pub judgement: Judgement,
+}
+
+impl From<CannotRun> for Unmeasured {
+    fn from(CannotRun(why): CannotRun) -> Unmeasured {
+        let mut judgement = Judgement::default();
+        judgement.doubt(&why);
+        Unmeasured { why, judgement }
     }
+}
+
+impl From<Unmeasured> for CannotRun {
+    fn from(unmeasured: Unmeasured) -> CannotRun {
+        CannotRun(unmeasured.why)
+    }
+}
+
+/// The figures of an allocator that broke a check mean nothing.
+pub(crate) fn sound(replay: Replay) -> Result<Replay, Unmeasured> {
+    let Some(Violation { check, evidence, .. }) = &replay.run.violation else { return Ok(replay) };
+    Err(Unmeasured {
+        why: format!(
+            "it fails the check `{check}` on this trace ({evidence}); `allocheck replay` shows more"
+        ),
+        judgement: Judgement::of_run(&replay.run, replay.repeats, false),
+    })
 }

@@ -1,17 +1,20 @@
 //! Made-up jobs, for those who have no trace. Each is the same on every run.
 
+use allocheck_model::sim::StreamOp;
 use allocheck_model::{AllocId, Bytes, MIB, Op, Setup, StreamId, Trace, suggest};
 use fastrand::Rng;
 
 /// A name, what it is, and what makes it.
 type Workload = (&'static str, &'static str, fn(&mut Program));
 
-const WORKLOADS: [Workload; 5] = [
+const WORKLOADS: [Workload; 7] = [
     ("training", "Steady training of a 12-layer transformer with Adam", training),
     ("variable-batch", "The same, with sequences of 64 to 1,024 tokens", variable_batch),
     ("kv-cache", "Generation whose keys and values grow by concatenation", kv_cache),
     ("experts", "Training in which each layer routes uneven shares to 8 experts", experts),
     ("holes", "Blocks of two sizes in turn, the smaller ones freed, then a larger request", holes),
+    ("streams", "Blocks that come and go on four streams, some also used on another", streams),
+    ("many-blocks", "70,000 small live blocks, of which some are replaced at random", many_blocks),
 ];
 
 /// Each workload's name, with what it is.
@@ -45,7 +48,17 @@ struct Program {
 
 impl Program {
     fn bytes(&mut self, size: u64) -> AllocId {
-        self.ops.push(Op::alloc(AllocId(self.made), Bytes(size), StreamId(0)));
+        self.bytes_on(size, StreamId(0))
+    }
+
+    /// A size below 2 to this power, with every doubling as likely.
+    fn any_size(&mut self, bits: u32) -> u64 {
+        let floor = 1 << self.dice.u32(6..bits);
+        floor + self.dice.u64(..floor)
+    }
+
+    fn bytes_on(&mut self, size: u64, stream: StreamId) -> AllocId {
+        self.ops.push(Op::alloc(AllocId(self.made), Bytes(size), stream));
         self.made += 1;
         AllocId(self.made - 1)
     }
@@ -161,4 +174,35 @@ fn holes(program: &mut Program) {
     let pairs = [(); 4].map(|()| [3, 5].map(|mibs| program.bytes(mibs * MIB + 1)));
     program.free(pairs.map(|[smaller, _]| smaller));
     program.bytes(8 * MIB);
+}
+
+fn streams(program: &mut Program) {
+    let stream_of = |slot: usize| StreamId(slot as u32 % 4);
+    let mut live = [None; 400];
+    for step in 0..5_000 {
+        let (slot, size) = (program.dice.usize(..live.len()), program.any_size(25));
+        if let Some(old) = live[slot] {
+            if program.dice.u8(..8) == 0 {
+                program.ops.push(Op::Use(old, stream_of(slot + 1)));
+            }
+            program.free([old]);
+        }
+        live[slot] = Some(program.bytes_on(size, stream_of(slot)));
+        if step % 25 == 0 {
+            program.ops.push(Op::Stream(StreamOp::Done, stream_of(step)));
+        }
+    }
+}
+
+fn many_blocks(program: &mut Program) {
+    let block = |program: &mut Program| {
+        let size = program.any_size(18);
+        program.bytes(size)
+    };
+    let mut live: Vec<_> = (0..70_000).map(|_| block(program)).collect();
+    for _ in 0..15_000 {
+        let slot = program.dice.usize(..live.len());
+        program.free([live[slot]]);
+        live[slot] = block(program);
+    }
 }

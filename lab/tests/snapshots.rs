@@ -60,10 +60,27 @@ fn seeds() -> Vec<Vec<u8>> {
     heads.map(|head| Format::Pickle.write(&trace(head).into()).unwrap()).into()
 }
 
+/// The same as PyTorch would have written them, with no key of ours.
+fn without_source(mut pickle: Vec<u8>) -> Vec<u8> {
+    let key = pickle.windows(9).position(|word| word == b"allocheck").unwrap();
+    pickle[key] = b'_';
+    pickle
+}
+
+#[test]
+fn a_block_that_a_failing_request_would_have_fitted_was_still_pending() {
+    let ops = "capacity 20MiB\na = alloc 6MiB\nb = alloc 14MiB\nuse a @s1\nfree a\nc = alloc 6MiB";
+    let pickle = Format::Pickle.write(&ops.parse::<Trace>().unwrap().into()).unwrap();
+    let job = read_input(Input::new(Cursor::new(without_source(pickle))), None).unwrap();
+    let replay = run(&job.trace);
+    assert_eq!((replay.departures, replay.ooms), (vec![], 1));
+}
+
 /// Whatever is read must also replay soundly or be refused, as recorded and as a what-if.
 fn damage(seed: u64) {
     let mut dice = fastrand::Rng::with_seed(seed);
-    for sound in seeds().iter().cycle().take(200) {
+    let seeds = [seeds(), seeds().into_iter().map(without_source).collect()].concat();
+    for sound in seeds.iter().cycle().take(200) {
         let mut bytes = sound.clone();
         for _ in 0..dice.u8(1..4) {
             let [at, from] = [(); 2].map(|()| dice.usize(2..bytes.len() - 8));

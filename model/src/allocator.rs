@@ -212,9 +212,25 @@ pub struct Features {
     pub separate_pools: bool,
     /// Its memory and its streams are not the device's, so neither containment nor order can be judged.
     pub own_memory: bool,
+    /// It gets no larger request.
+    pub max_size: Option<Bytes>,
+    /// It gets only requests that are multiples of this.
+    pub size_multiple: Option<Bytes>,
+    /// It may fail a request that would take it beyond this much, whatever the GPU has free.
+    pub max_total: Option<Bytes>,
 }
 
 impl Features {
+    /// The size nearest to `size` that it may be asked for.
+    #[inline]
+    pub fn admissible(&self, size: Bytes) -> Bytes {
+        let most = self.max_size.unwrap_or(Bytes(u64::MAX));
+        match self.size_multiple {
+            Some(step) if step > Bytes::ZERO => size.min(most.down(step)).up(step),
+            _ => size.min(most),
+        }
+    }
+
     /// What PyTorch's allocator has, and warm starts.
     pub const CACHING: Features = Features {
         streams: true,
@@ -228,6 +244,9 @@ impl Features {
         merges: true,
         separate_pools: true,
         own_memory: false,
+        max_size: None,
+        size_multiple: None,
+        max_total: None,
     };
 }
 
@@ -245,6 +264,9 @@ impl Default for Features {
             merges: false,
             separate_pools: false,
             own_memory: false,
+            max_size: None,
+            size_multiple: None,
+            max_total: None,
         }
     }
 }

@@ -53,6 +53,9 @@ pub trait Device {
     /// It is how a simulated device is kept in step with a real one.
     fn dictate(&mut self, _answer: Option<Address>) {}
 
+    /// Takes note of what a CUDA shim has seen in a call.
+    fn report(&mut self, _report: ShimReport) {}
+
     /// Whether `span` is known to be usable memory.
     fn is_mapped(&mut self, _span: Span) -> bool {
         false
@@ -62,6 +65,15 @@ pub trait Device {
     fn page_handles(&mut self) -> Option<&mut dyn PageHandles> {
         None
     }
+}
+
+/// What a CUDA shim sees that no call of a [`Device`] can say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ShimReport {
+    /// The real driver would reject this call.
+    Illegal(&'static str),
+    /// A stream-ordered free is made as a plain one, which waits for every stream.
+    AsyncFree,
 }
 
 /// Physical memory by handle, for an allocator that moves pages or maps them twice.

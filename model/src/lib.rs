@@ -16,6 +16,7 @@ pub mod reference;
 pub mod sim;
 mod size_text;
 pub mod stats;
+mod subject_contract;
 mod suggest;
 pub mod trace;
 mod units;
@@ -24,13 +25,15 @@ mod wrapper;
 
 pub use allocator::{AllocError, Allocation, Allocator, Features, PoolOp, PoolOptions, Request};
 pub use device::{
-    Action, Device, DriverCall, DriverError, Event, MemoryInfo, PageHandle, PageHandles, ProcessUse,
+    Action, Device, DriverCall, DriverError, Event, MemoryInfo, PageHandle, PageHandles,
+    ProcessUse, ShimReport,
 };
 pub use layout::{Block, BlockState, Home, Kind, Segment};
 pub use oom::{Oom, OomFigures};
 pub use policy::Policy;
 pub use size_text::SizeError;
 pub use stats::{Counter, Counters, MemoryStats};
+pub use subject_contract::Contract;
 pub use suggest::suggest;
 pub use trace::{Op, Setup, Trace};
 pub use units::{Address, AllocId, Bytes, GIB, KIB, MIB, PoolId, Span, StreamId};

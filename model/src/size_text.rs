@@ -100,6 +100,12 @@ fn in_whole_units(bytes: u128) -> String {
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (bytes, mib) = (u128::from(self.0), u128::from(MIB));
+        // Up here, a count of MiB has too many digits to show how near the size is to a wrap.
+        let power = (bytes + bytes / 2).max(1).ilog2();
+        let offset = bytes as i128 - (1 << power);
+        if power >= 60 && offset != 0 && offset.abs() < 1 << 32 {
+            return f.pad(&format!("2^{power}{offset:+}"));
+        }
         let nearest_mib = (bytes + mib / 2) / mib * mib;
         let distance = bytes.abs_diff(nearest_mib);
         if nearest_mib == 0 || distance == 0 || distance > u128::from(KIB) {
@@ -161,7 +167,10 @@ mod tests {
 
     #[test]
     fn sizes_print_exactly_and_parse_back() {
-        for text in ["0", "1000", "4KiB", "1MiB-1", "3MiB+1", "10MiB-512", "1536KiB", "16EiB-1"] {
+        for text in ["0", "1000", "4KiB", "1MiB-1", "3MiB+1", "10MiB-512", "1536KiB", "8EiB"]
+            .into_iter()
+            .chain(["2^64-1", "2^64-1048575", "2^60+512", "2^63-2097152"])
+        {
             assert_eq!(text.parse::<Bytes>().unwrap().to_string(), text);
         }
     }

@@ -1,7 +1,8 @@
 //! A device that is another device with something done around each call.
 
 use crate::{
-    Address, Bytes, Device, DriverError, Event, MemoryInfo, PageHandle, PageHandles, Span, StreamId,
+    Address, Bytes, Device, DriverError, Event, MemoryInfo, PageHandle, PageHandles, ShimReport,
+    Span, StreamId,
 };
 
 /// Whatever implements this is a [`Device`] that forwards every call, say under a lock or a timer.
@@ -36,6 +37,7 @@ impl<W: DeviceWrapper> Device for W {
         stream_finished(stream: StreamId) -> Result<bool, DriverError>;
         wait_all() -> Result<(), DriverError>;
         memory_info() -> MemoryInfo;
+        report(report: ShimReport) -> ();
         is_mapped(span: Span) -> bool;
     }
 

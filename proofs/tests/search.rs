@@ -27,7 +27,8 @@ fn a_broken_rule_yields_a_shortest_counterexample() {
         (Bug::SplitsAtThreshold, "pytorch", 1),
         (Bug::RetryCountedOnFailure, "pytorch", 1),
         (Bug::IgnoresRecordedStreams, "pytorch", 2),
-        (Bug::OversizeAtThreshold, "pytorch,max_split_size_mb:20", 3),
+        // The request that closes each sequence is the one that finds the block.
+        (Bug::OversizeAtThreshold, "pytorch,max_split_size_mb:20", 1),
         (Bug::TrimRoundsOutward, "pytorch,expandable_segments:True", 4),
     ] {
         let subject = bug.subject();

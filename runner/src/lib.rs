@@ -1,9 +1,11 @@
 //! Runs subjects by name: finds them, keeps foreign ones in workers, gates them and times them.
 
 pub mod bench;
+pub mod check;
 #[cfg(target_os = "linux")]
 mod foreign;
 pub mod gate;
+pub mod invocation;
 mod runner;
 pub mod saved;
 mod subjects;
@@ -12,7 +14,7 @@ pub mod timing;
 
 pub use runner::Runner;
 pub use subjects::card::{CardShare, DeviceName};
-pub use subjects::{Loaded, Options, Purpose, SubjectName, catalogue};
+pub use subjects::{Loaded, Options, SubjectName, catalogue};
 
 /// The argument that makes the `allocheck` binary a worker.
 pub const WORKER_ARGUMENT: &str = "worker";

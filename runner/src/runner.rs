@@ -1,8 +1,11 @@
 //! A subject's side of every task, wherever it runs.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
-use allocheck_harness::{CannotRun, Plan, Replay, Run, Subject, Transcript, trace_of};
+use allocheck_harness::{
+    Bounds, CannotRun, Check, Class, Plan, Replay, Run, Subject, Transcript, trace_of,
+};
 use allocheck_model::{Bytes, Trace};
 
 use crate::CardShare;
@@ -12,19 +15,29 @@ use crate::timing::{Sample, Timing};
 /// A race need not show every time, so a trace gets this many runs to show it.
 const TRIES_WITH_THREADS: usize = 20;
 
-/// A subject, wherever it runs.
+/// A subject, wherever it runs. A clone is the same subject.
+#[derive(Clone)]
 pub struct Runner {
-    pub(crate) host: Box<dyn Host>,
+    pub(crate) host: Arc<dyn Host>,
     pub(crate) threads: usize,
     pub(crate) card: Option<CardShare>,
+    /// Whether it is the model, which cannot but agree with itself.
+    pub(crate) is_the_model: bool,
 }
 
 impl Runner {
-    fn run(&self, task: &Task) -> Result<Run, CannotRun> {
-        match self.host.perform(task)? {
-            Reply::Run(run) => Ok(*run),
-            _ => unreachable!("a case is answered with a run"),
-        }
+    fn run(&self, task: Task, bounds: Bounds) -> Result<Run, CannotRun> {
+        let Reply::Run(mut run) = self.host.perform(task, bounds)? else {
+            unreachable!("a case is answered with a run");
+        };
+        self.discount(&mut run);
+        Ok(*run)
+    }
+
+    /// Counts the checks that cannot fail for this subject as skipped.
+    fn discount(&self, run: &mut Run) {
+        let is_moot = |check: &&Check| self.is_the_model && check.class() == Class::Conformance;
+        Check::ALL.iter().filter(is_moot).for_each(|check| run.reach.blind(*check));
     }
 
     /// The card that it is on. No trace or workload that it runs takes more than the share.
@@ -38,26 +51,35 @@ impl Runner {
         trace
     }
 
-    /// A replay with its figures, which one on several threads does not have.
-    pub(crate) fn replay_on_one_thread(&self, trace: &Trace) -> Result<Replay, CannotRun> {
-        Ok(match self.host.perform(&Task::Replay(self.confined(trace)))? {
-            Reply::Replay(replay) => *replay,
-            Reply::Run(run) => Replay { run: *run, ..Replay::default() },
-            _ => unreachable!("a trace is answered with a replay or a crash"),
-        })
+    /// The same subject, called from one thread. Only then does a replay have figures.
+    pub(crate) fn on_one_thread(&self) -> Runner {
+        Runner { threads: 1, ..self.clone() }
     }
 
-    /// What the subject answers to each op.
-    pub fn transcribe(&self, trace: &Trace) -> Result<Transcript, CannotRun> {
-        match self.host.perform(&Task::Transcribe(self.confined(trace)))? {
-            Reply::Transcript(transcript) => Ok(*transcript),
-            Reply::Run(run) => Ok(Transcript { violation: run.violation, ..Transcript::default() }),
-            _ => unreachable!("a trace is answered with a transcript or a crash"),
-        }
+    /// Runs a trace on one thread. A case that crashes leaves no answers.
+    fn run_trace(&self, task: Task, bounds: Bounds) -> Result<Transcript, CannotRun> {
+        let without_answers = |replay| Transcript { answers: Vec::new(), replay };
+        let mut transcript = match self.host.perform(task, bounds)? {
+            Reply::Transcript(transcript) => *transcript,
+            Reply::Replay(replay) => without_answers(*replay),
+            Reply::Run(run) => without_answers(Replay { run: *run, ..Replay::default() }),
+            Reply::Sample(_) => unreachable!("only a workload is timed"),
+        };
+        self.discount(&mut transcript.replay.run);
+        Ok(transcript)
     }
 
-    /// Times one run of a workload.
-    pub(crate) fn time(&self, timing: &Timing) -> Result<Sample, CannotRun> {
+    /// A replay on one thread, with what the subject answers to each op.
+    pub fn transcribe(&self, trace: &Trace, bounds: Bounds) -> Result<Transcript, CannotRun> {
+        self.run_trace(Task::Transcribe(self.confined(trace)), bounds)
+    }
+
+    /// Times one run of a workload. The inner error is how that run ended instead.
+    pub(crate) fn time(
+        &self,
+        timing: &Timing,
+        bounds: Bounds,
+    ) -> Result<Result<Sample, Box<Run>>, CannotRun> {
         let mut confined = Cow::Borrowed(timing);
         if let Some(CardShare { share, .. }) = self.card {
             let (name, needed) = (&timing.workload.name, timing.workload.peak_requested());
@@ -67,45 +89,40 @@ impl Runner {
                     "{name} needs {needed} of the card, where the share is {share}; --share sets it"
                 )));
             }
-            confined.to_mut().capacity = Some(share);
+            let device = &mut confined.to_mut().setup.device;
+            device.capacity = device.capacity.min(share);
         }
-        match self.host.perform(&Task::Time(confined))? {
+        Ok(match self.host.perform(Task::Time(confined), bounds)? {
             Reply::Sample(sample) => Ok(sample),
-            Reply::Run(run) => {
-                let cause =
-                    run.violation.map(|violation| violation.to_string()).unwrap_or_default();
-                Err(CannotRun(format!("it cannot be timed on {}: {cause}", timing.workload.name)))
-            }
+            Reply::Run(run) => Err(run),
             _ => unreachable!("a workload is answered with a sample or a crash"),
-        }
+        })
     }
 }
 
 impl Subject for Runner {
-    fn explore(&self, plan: &Plan, tape: &[u64]) -> Result<Run, CannotRun> {
+    fn explore_within(&self, plan: &Plan, tape: &[u64], bounds: Bounds) -> Result<Run, CannotRun> {
         if self.threads == 1 {
-            return self.run(&Task::Explore(Cow::Borrowed(plan), Cow::Borrowed(tape)));
+            return self.run(Task::Explore(Cow::Borrowed(plan), Cow::Borrowed(tape)), bounds);
         }
         let trace = trace_of(plan, tape)?;
-        let run = self.run(&Task::Threaded(Cow::Borrowed(&trace), self.threads))?;
-        Ok(Run { trace: run.violation.is_some().then_some(trace), ..run })
+        let run = self.run(Task::Threaded(Cow::Borrowed(&trace), self.threads), bounds)?;
+        let found_something = run.violation.is_some() || !run.findings.is_empty();
+        Ok(Run { trace: found_something.then_some(trace), ..run })
     }
 
-    fn replay(&self, trace: &Trace) -> Result<Replay, CannotRun> {
+    fn replay_within(&self, trace: &Trace, bounds: Bounds) -> Result<Replay, CannotRun> {
         if self.threads == 1 {
-            return self.replay_on_one_thread(trace);
+            return Ok(self.run_trace(Task::Replay(self.confined(trace)), bounds)?.replay);
         }
         let mut run = Run::default();
         for _ in 0..TRIES_WITH_THREADS {
-            run = self.run(&Task::Threaded(self.confined(trace), self.threads))?;
-            if run.violation.is_some() {
+            run = self.run(Task::Threaded(self.confined(trace), self.threads), bounds)?;
+            if run.violation.is_some() || run.cut.is_some() {
                 break;
             }
         }
-        Ok(Replay {
-            run,
-            skipped_expectations: trace.expectations.len() as u64,
-            ..Replay::default()
-        })
+        let skipped_expectations = trace.expectations.len() as u64;
+        Ok(Replay { run, skipped_expectations, ..Replay::default() })
     }
 }

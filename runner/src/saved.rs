@@ -5,11 +5,9 @@ use std::hash::BuildHasher;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use allocheck_harness::{CannotRun, Failure, Plan, Subject};
+use allocheck_harness::Failure;
 use allocheck_model::Trace;
 use rustc_hash::FxBuildHasher;
-
-use crate::Loaded;
 
 /// Writes a whole file or nothing, making its folder if need be. A link is followed, and a pipe or a
 /// device is written to.
@@ -52,33 +50,16 @@ pub fn save(
     write_atomically(&path, format!("{comment}{trace}").as_bytes()).map(|()| path)
 }
 
-/// A saved trace as a failure, if the subject still fails on it. One under a policy that `plan` does not
-/// claim is passed over.
-pub fn replay(
-    mut trace: Trace,
-    loaded: &Loaded,
-    plan: &Plan,
-    deny_efficiency: bool,
-) -> Result<Option<Failure>, CannotRun> {
-    if !plan.covers(&trace.setup) {
-        return Ok(None);
-    }
-    loaded.subject.card().inspect(|card| card.confine(&mut trace));
-    let run = loaded.subject.replay(&trace)?.run;
-    let denied = run.findings.into_iter().filter(|_| deny_efficiency);
-    let unlisted =
-        run.violation.into_iter().chain(denied).find(|v| (loaded.known)(v, &trace).is_none());
-    Ok(unlisted.map(|violation| Failure { violation, trace, minimal: true }))
-}
-
-/// The traces that lie directly in `folder`, by name. A folder that does not exist has none.
+/// The traces that lie directly in `folder`, by name. What is no folder has none.
 pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    if !folder.exists() {
+    if !folder.is_dir() {
         return Ok(Vec::new());
     }
     let mut paths =
         folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == "trace"));
+    paths.retain(|path| {
+        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("trace"))
+    });
     paths.sort();
     Ok(paths)
 }

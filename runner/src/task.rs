@@ -3,15 +3,17 @@
 use std::borrow::Cow;
 
 use allocheck_harness::{
-    CannotRun, Factory, Plan, Replay, Run, Session, Transcript, generate, replay, transcribe,
+    Bounds, CannotRun, Factory, Plan, Replay, Run, Session, Transcript, Watcher, catch_crash,
+    generate, replay_watched, transcribe,
 };
-use allocheck_model::{Op, Setup, Trace};
+use allocheck_model::{Setup, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::timing::{self, HotPath, Sample, SharedDevice, Timing};
 
 /// One run of a fresh allocator.
 #[derive(Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 pub(crate) enum Task<'a> {
     Explore(Cow<'a, Plan>, Cow<'a, [u64]>),
     Replay(Cow<'a, Trace>),
@@ -32,8 +34,9 @@ pub(crate) enum Reply {
 pub(crate) type MakeHotPath = dyn Fn(&Setup, SharedDevice) -> Box<dyn HotPath> + Send + Sync;
 
 /// Somewhere that tasks can be run.
-pub(crate) trait Host: Sync {
-    fn perform(&self, task: &Task) -> Result<Reply, CannotRun>;
+pub(crate) trait Host: Send + Sync {
+    /// Any task whose case crashes or is killed is answered with a [`Reply::Run`].
+    fn perform(&self, task: Task, bounds: Bounds) -> Result<Reply, CannotRun>;
 }
 
 /// This process.
@@ -44,37 +47,41 @@ pub(crate) struct Local {
 }
 
 impl Local {
-    /// Runs a task. `before_op` is told of each op's index, and of the op itself if it is generated.
     pub fn perform_watched(
         &self,
         task: &Task,
-        before_op: &mut dyn FnMut(usize, Option<&Op>),
+        watcher: &mut dyn Watcher,
     ) -> Result<Reply, CannotRun> {
         let new: &Factory = self.allocators.factory();
         Ok(match task {
-            Task::Explore(plan, tape) => Reply::Run(
-                generate::explore(new, plan, tape, &mut |step, op| before_op(step, Some(op)))?
-                    .into(),
-            ),
+            Task::Explore(plan, tape) => {
+                Reply::Run(generate::explore(new, plan, tape, watcher)?.into())
+            }
             Task::Replay(trace) => {
-                Reply::Replay(replay(new, trace, &mut |step, _| before_op(step, None))?.into())
+                Reply::Replay(replay_watched(new, trace, watcher, &mut |_, _| {})?.into())
             }
             Task::Threaded(trace, threads) => {
-                Reply::Run(Session::run_threaded(new, trace, *threads)?.into())
+                Reply::Run(Session::run_threaded(new, trace, *threads, watcher)?.into())
             }
-            Task::Transcribe(trace) => Reply::Transcript(transcribe(new, trace)?.into()),
+            Task::Transcribe(trace) => Reply::Transcript(transcribe(new, trace, watcher)?.into()),
             Task::Time(timing) => {
-                Reply::Sample(timing.run(|setup, device| match &self.hot_paths {
+                let make = |setup: &Setup, device| match &self.hot_paths {
                     Some(make) => make(setup, device),
                     None => timing::through_the_trait(new, setup, device),
-                }))
+                };
+                match catch_crash(|| timing.run(make))? {
+                    Ok(sample) => Reply::Sample(sample),
+                    Err(crash) => {
+                        Reply::Run(Run { violation: Some(*crash), ..Run::default() }.into())
+                    }
+                }
             }
         })
     }
 }
 
 impl Host for Local {
-    fn perform(&self, task: &Task) -> Result<Reply, CannotRun> {
-        self.perform_watched(task, &mut |_, _| {})
+    fn perform(&self, task: Task, bounds: Bounds) -> Result<Reply, CannotRun> {
+        self.perform_watched(&task, &mut bounds.watcher())
     }
 }

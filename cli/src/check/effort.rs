@@ -2,15 +2,15 @@
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use allocheck_harness::{Budget, Campaign, CannotRun, Failure, Plan, Progress, Report, Shard};
+use allocheck_harness::{Budget, Campaign, CannotRun, Plan, Progress, Shard};
 use allocheck_model::Policy;
-use allocheck_runner::{Loaded, Purpose, SubjectName, saved};
+use allocheck_runner::check::Checker;
+use allocheck_runner::{Loaded, SubjectName, saved};
 use anyhow::{Context, ensure};
 
-use super::result::{Checked, Saved};
+use super::result::CheckResult;
 use crate::files;
 use crate::options::{Deny, Place, Typed};
 use crate::output::{self, counted};
@@ -22,9 +22,9 @@ pub struct Effort {
     #[arg(long)]
     seed: Option<u64>,
     /// How many cases to run, over all shards
-    #[arg(long, value_name = "N", conflicts_with = "time")]
+    #[arg(long, value_name = "N")]
     cases: Option<NonZero<u64>>,
-    /// How long to run, such as 60s or 2h
+    /// How long to run cases, such as 60s or 2h. A pass needs 100 of them, or all of --cases
     #[arg(long, value_parser = humantime::parse_duration)]
     time: Option<Duration>,
     /// Run only the Ith of every N cases; I counts from 0, and N/N is 0/N
@@ -43,7 +43,7 @@ pub struct Effort {
     #[arg(long, value_name = "CLASS")]
     deny: Option<Deny>,
     #[command(flatten)]
-    place: Place,
+    pub place: Place,
     /// How long one failure may be shrunk
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, default_value = "20s")]
     shrink_time: Duration,
@@ -72,72 +72,53 @@ impl Effort {
         policy: Option<&Typed<Policy>>,
     ) -> Result<Loaded, CannotRun> {
         policy.iter().try_for_each(|policy| subject.can_follow(&policy.value))?;
-        subject.load(self.place.options(Purpose::Check))
+        subject.load(self.place.options())
     }
 
-    /// Runs a campaign on a subject, and saves what it finds.
+    /// Checks a subject, and saves what is found.
     pub fn check<'a>(
         &'a self,
-        subject: &'a str,
+        subject: &'a Typed<SubjectName>,
         loaded: &'a Loaded,
         policy: Option<&'a Typed<Policy>>,
-    ) -> anyhow::Result<Checked<'a>> {
+    ) -> anyhow::Result<CheckResult<'a>> {
         let named: Vec<_> = policy.iter().map(|policy| policy.value.clone()).collect();
-        let plan = Plan { all_faults: self.faults == Faults::All, ..loaded.plan_under(&named) };
-        // Small enough to retype, and for any reader of JSON.
-        let seed = self.seed.unwrap_or_else(|| fastrand::u64(..1 << 32));
-        let started = Instant::now();
-        let mut failures = self.replay_saved(subject, loaded, &plan)?;
-        // A seed asks for that very run, whatever else has failed.
-        let report = match failures.is_empty() || self.seed.is_some() {
-            true => self.campaign(loaded, &plan, seed)?,
-            false => Report::default(),
+        let (all_faults, contract) = (self.faults == Faults::All, self.place.contract());
+        let plan = Plan { all_faults, contract, ..loaded.plan_under(&named) };
+        let (budget, started) = (self.budget(loaded), Instant::now());
+        let bar = output::progress_bar(match budget {
+            Budget::Time(time) => time.as_millis() as u64,
+            Budget::Cases(cases) | Budget::CasesWithin(cases, _) => {
+                cases.div_ceil(self.shard.count)
+            }
+        });
+        bar.set_message("starting");
+        let progress = |progress| match progress {
+            Progress::Checking { cases, ops } if cases < 64 || cases % 16 == 0 => {
+                bar.set_position(
+                    budget.cases().map_or(started.elapsed().as_millis() as u64, |_| cases),
+                );
+                bar.set_message(format!("{}, {}", counted(cases, "case"), counted(ops, "op")));
+            }
+            Progress::Checking { .. } => {}
+            Progress::Shrinking(check) => bar.set_message(format!("shrinking {check}")),
         };
-        let seconds = started.elapsed().as_secs_f64();
-        let interrupted = output::interruption().load(Ordering::Relaxed);
-
-        let save = |folder: &str, failure: &Failure, known_as| {
-            let command = |path: &Path| self.replay_command(subject, path);
-            let path = saved::save(&self.out.join(folder), failure, command);
-            let path = path.with_context(|| {
-                format!("cannot save in {} the trace\n{failure}", self.out.display())
-            })?;
-            anyhow::Ok(Saved { failure: failure.clone(), command: command(&path), path, known_as })
+        let checker = Checker {
+            name: &subject.value,
+            loaded,
+            invocation: self.place.invocation(&subject.text, self.deny),
+            plan: &plan,
+            campaign: Campaign { budget, progress: &progress, ..self.campaign(loaded) },
+            // A seed asks for that very run, whatever else has failed.
+            always_runs_cases: self.seed.is_some(),
+            folder: &self.out,
+            read: &|path: &Path| {
+                files::read_saved(path).map_err(|error| CannotRun(format!("{error:#}")))
+            },
         };
-        if let Some(new) =
-            report.failure.as_ref().map(|failure| save("", failure, None)).transpose()?
-        {
-            failures.retain(|old| old.path != new.path);
-            failures.insert(0, new);
-        }
-        let findings = report.findings.iter().map(|finding| save("findings", finding, None));
-        let findings = findings.collect::<Result<Vec<_>, _>>()?;
-        let known = report.known.iter().map(|(name, fault)| save("known", fault, Some(*name)));
-        let known = known.collect::<Result<Vec<_>, _>>()?;
-
-        let (policy, card) = (policy.map(|policy| policy.text.as_str()), loaded.subject.card());
-        let folder = &self.out;
-        let checked = Checked {
-            plan,
-            seed,
-            report,
-            subject,
-            policy,
-            card,
-            folder,
-            seconds,
-            failures,
-            findings,
-            known,
-        };
-        if checked.failures.is_empty() {
-            ensure!(!interrupted, "interrupted, with no failure after {}", checked.extent());
-            ensure!(
-                checked.report.cases > 0,
-                "no case was run: give more --time, or more --cases than shards"
-            );
-        }
-        Ok(checked)
+        let (checked, seconds) = (checker.run()?, started.elapsed().as_secs_f64());
+        let (subject, policy) = (&subject.text, policy.map(|policy| policy.text.as_str()));
+        Ok(CheckResult { checked, plan, subject, policy, loaded, seconds })
     }
 
     /// The saved failures, which a run reads.
@@ -145,72 +126,32 @@ impl Effort {
         saved::list(&self.out).with_context(|| self.out.display().to_string())
     }
 
-    fn campaign(&self, loaded: &Loaded, plan: &Plan, seed: u64) -> anyhow::Result<Report> {
+    fn budget(&self, loaded: &Loaded) -> Budget {
+        match (self.cases.map(NonZero::get), self.time) {
+            (None, None) => loaded.budget,
+            (Some(cases), None) => Budget::Cases(cases),
+            (None, Some(time)) => Budget::Time(time),
+            (Some(cases), Some(time)) => Budget::CasesWithin(cases, time),
+        }
+    }
+
+    pub fn campaign(&self, loaded: &Loaded) -> Campaign<'static> {
         let usual = Campaign::default();
-        let cases = self.cases.map_or(loaded.budget, |cases| Budget::Cases(cases.get()));
-        let budget = self.time.map_or(cases, Budget::Time);
-        let started = Instant::now();
-        let bar = output::progress_bar(match budget {
-            Budget::Cases(cases) => cases.div_ceil(self.shard.count),
-            Budget::Time(time) => time.as_millis() as u64,
-        });
-        let progress = |progress| match progress {
-            Progress::Checking { cases, ops } if cases % 64 == 0 => {
-                bar.set_position(self.time.map_or(cases, |_| started.elapsed().as_millis() as u64));
-                bar.set_message(counted(ops, "op"));
-            }
-            Progress::Checking { .. } => {}
-            Progress::Shrinking(check) => bar.set_message(format!("shrinking {check}")),
-        };
-        let campaign = Campaign {
-            plan: Some(plan),
-            seed,
-            budget,
+        let usual_jobs = usual.jobs.div_ceil(self.place.options().threads);
+        Campaign {
+            // Small enough to retype, and for any reader of JSON.
+            seed: self.seed.unwrap_or_else(|| fastrand::u64(..1 << 32)),
             shard: self.shard,
             jobs: match loaded.subject.card() {
                 // The share of a card is for one case at a time.
                 Some(_) => 1,
-                None => self
-                    .jobs
-                    .map_or(usual.jobs.div_ceil(self.place.threads()), |jobs| jobs.get().into()),
+                None => self.jobs.map_or(usual_jobs, |jobs| jobs.get().into()),
             },
             deny_efficiency: self.deny.is_some(),
             shrink_time: self.shrink_time,
-            progress: &progress,
+            timeout: self.place.timeout(),
             interrupted: output::interruption(),
-            known: &loaded.known,
-        };
-        Ok(campaign.run(&loaded.subject)?)
-    }
-
-    /// The saved failures that still fail.
-    fn replay_saved(
-        &self,
-        subject: &str,
-        loaded: &Loaded,
-        plan: &Plan,
-    ) -> anyhow::Result<Vec<Saved>> {
-        let mut failures = Vec::new();
-        for path in self.saved_files()? {
-            let trace = files::read_trace(&path)?;
-            if let Some(failure) = saved::replay(trace, loaded, plan, self.deny.is_some())? {
-                let command = self.replay_command(subject, &path);
-                failures.push(Saved { failure, path, command, known_as: None });
-            }
+            ..usual
         }
-        Ok(failures)
-    }
-
-    fn replay_command(&self, subject: &str, path: &Path) -> String {
-        let path = output::argument(path);
-        let place = self.place.arguments();
-        let deny = self
-            .deny
-            .iter()
-            .flat_map(|_| ["--deny", "efficiency"])
-            .chain(place.iter().map(String::as_str));
-        output::command(
-            ["allocheck", "replay", &path, "--subject", subject].into_iter().chain(deny),
-        )
     }
 }

@@ -50,16 +50,16 @@ impl Args {
             files::check_output(path, &inputs)?;
         }
         let loaded = self.effort.load(&self.subject.value, self.policy.as_ref())?;
-        let checked = self.effort.check(&self.subject.text, &loaded, self.policy.as_ref())?;
+        let mut result = self.effort.check(&self.subject, &loaded, self.policy.as_ref())?;
         if let Some(path) = &self.record {
-            record::save(
-                path,
-                &self.subject.text,
-                &loaded,
-                record::long_case(&checked.plan, checked.seed)?,
-            )?;
+            let recorded = record::long_case(&result.plan, result.checked.seed).and_then(|trace| {
+                let transcript =
+                    loaded.subject.transcribe(&trace, self.effort.campaign(&loaded).bounds())?;
+                record::save(path, &self.subject.text, &loaded, &trace, &transcript)
+            });
+            result.checked.notes.extend(files::unwritten(recorded, &mut result.checked.judgement));
         }
-        Ok(checked.outcome())
+        Ok(result.outcome())
     }
 }
 
@@ -70,5 +70,5 @@ fn list() -> Outcome {
         subjects.iter().map(|(name, meaning)| format!("{name:width$}  {meaning}\n")).collect();
     let rows: Vec<_> =
         subjects.iter().map(|(name, what)| json!({"name": name, "description": what})).collect();
-    Outcome { held: true, text, json: json!({ "subjects": rows }) }
+    Outcome::done(text, json!({ "subjects": rows }))
 }

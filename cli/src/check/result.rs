@@ -1,137 +1,124 @@
 //! What a campaign found, as text and as JSON.
 
-use std::path::{Path, PathBuf};
-
-use allocheck_harness::{Failure, Plan, Report};
+use allocheck_harness::{Plan, Report, Verdict};
 use allocheck_model::Policy;
-use allocheck_runner::CardShare;
+use allocheck_runner::Loaded;
+use allocheck_runner::check::{Checked, Found};
 use serde_json::{Value, json};
 
-use crate::output::{Outcome, bad, count, counted, field, good, notable, say};
+use crate::output::{Outcome, bad, count, counted, field, notable, say, verdict_lines};
 
-/// A failure, and the file that holds it.
-pub(super) struct Saved {
-    pub failure: Failure,
-    pub path: PathBuf,
-    pub command: String,
-    pub known_as: Option<&'static str>,
+fn found_json(Found { failure, saved, known_as }: &Found) -> Value {
+    let violation = &failure.violation;
+    json!({
+        "check": violation.check,
+        "class": violation.check.class(),
+        "ops": failure.trace.ops.len(),
+        "trace": saved.as_ref().map(|(path, _)| path.to_string_lossy()),
+        "unsaved_trace": saved.is_none().then_some(&failure.trace),
+        "evidence": violation.evidence,
+        "answers": violation.answers.as_ref().map(|[s, m]| json!({"subject": s, "model": m})),
+        "minimal": failure.minimal,
+        "repeats": failure.repeats,
+        "known_as": known_as,
+        "command": saved.as_ref().map(|(_, command)| command),
+    })
 }
 
-impl Saved {
-    fn json(&self) -> Value {
-        let violation = &self.failure.violation;
-        json!({
-            "check": violation.check,
-            "class": violation.check.class(),
-            "ops": self.failure.trace.ops.len(),
-            "trace": self.path.to_string_lossy(),
-            "evidence": violation.evidence,
-            "answers": violation.answers.as_ref().map(|[s, m]| json!({"subject": s, "model": m})),
-            "minimal": self.failure.minimal,
-            "known_as": self.known_as,
-            "command": self.command,
-        })
-    }
+fn in_one_line(label: &str, Found { failure, saved, known_as }: &Found) -> String {
+    let (check, ops) = (failure.violation.check, failure.trace.ops.len() as u64);
+    let name = known_as.map_or(check.to_string(), |name| format!("{name} ({check})"));
+    let file = saved.as_ref().map(|(path, _)| format!(": {}", path.display())).unwrap_or_default();
+    format!("{}{name} in {}{file}", notable(&format!("{label:<10}")), counted(ops, "op"))
+}
 
-    fn in_one_line(&self, label: &str) -> String {
-        let (check, ops) = (self.failure.violation.check, self.failure.trace.ops.len() as u64);
-        let name = self.known_as.map_or(check.to_string(), |name| format!("{name} ({check})"));
-        format!(
-            "{}{name} in {}: {}",
-            notable(&format!("{label:<10}")),
-            counted(ops, "op"),
-            self.path.display()
-        )
+fn describe_failure(text: &mut String, Found { failure, saved, .. }: &Found) {
+    let is_unconfirmed = failure.violation.may_be_load && failure.repeats != Some(true);
+    let label = if is_unconfirmed { notable("UNCONFIRMED") } else { bad("FAIL") };
+    say!(text, "{label} {failure}");
+    match failure.repeats {
+        Some(true) => {}
+        Some(false) => say!(text, "  It did not happen again when this trace was replayed."),
+        None => say!(text, "  This trace could not be replayed to see whether it fails again."),
+    }
+    if !failure.minimal && failure.repeats != Some(false) {
+        say!(text, "  Shrinking was cut short; --shrink-time allows it more.");
+    }
+    match saved {
+        Some((_, command)) => say!(text, "  {command}\n"),
+        None => say!(text, "  It could not be saved, so here is all of it:\n\n{}", failure.trace),
     }
 }
 
-/// A campaign that has ended, with all that it found saved.
-pub struct Checked<'a> {
+/// A check that has ended, with what it was of.
+pub struct CheckResult<'a> {
+    pub checked: Checked,
     pub plan: Plan,
-    pub seed: u64,
-    pub report: Report,
     pub(super) subject: &'a str,
     pub(super) policy: Option<&'a str>,
-    pub(super) card: Option<&'a CardShare>,
-    pub(super) folder: &'a Path,
+    pub(super) loaded: &'a Loaded,
     pub(super) seconds: f64,
-    pub(super) failures: Vec<Saved>,
-    pub(super) findings: Vec<Saved>,
-    pub(super) known: Vec<Saved>,
 }
 
-impl Checked<'_> {
-    pub fn failures(&self) -> Vec<Failure> {
-        self.failures.iter().map(|saved| saved.failure.clone()).collect()
-    }
-
+impl CheckResult<'_> {
     pub fn outcome(&self) -> Outcome {
-        Outcome { held: self.failures.is_empty(), text: self.text(), json: self.json() }
-    }
-
-    /// How much was run.
-    pub(super) fn extent(&self) -> String {
-        let (cases, ops) = (counted(self.report.cases, "case"), counted(self.report.ops, "op"));
-        format!("{cases}, {ops} in {:.1} s (seed {})", self.seconds, self.seed)
+        Outcome::judged(&self.checked.judgement, self.text(), self.json())
     }
 
     fn text(&self) -> String {
-        let Checked { plan, report, subject, failures, findings, known, .. } = self;
-        let held = failures.is_empty();
+        let Checked { judgement, seed, report, failures, findings, known, notes } = &self.checked;
         let mut text = String::new();
-        for Saved { failure, command, .. } in failures {
-            say!(text, "{} {failure}", bad("FAIL"));
-            if !failure.minimal {
-                say!(text, "  Shrinking was cut short; --shrink-time allows it more.");
-            }
-            say!(text, "  {command}\n");
-        }
-        let verdict = if held { good("pass      ") } else { bad("fail      ") };
-        match report.cases {
-            0 if !held => say!(
-                text,
-                "{verdict}{subject}: what was saved in {} still fails",
-                self.folder.display()
-            ),
-            _ => say!(text, "{verdict}{subject}: {}", self.extent()),
-        }
-        if let Some(card) = self.card {
+        failures.iter().for_each(|found| describe_failure(&mut text, found));
+        let fails = judgement.verdict() == Verdict::Fail;
+        let extent = if fails && report.failure.is_none() && report.cases == 0 {
+            "what was saved still fails".to_owned()
+        } else {
+            let (cases, ops) = (counted(report.cases, "case"), counted(report.ops, "op"));
+            format!("{cases}, {ops} in {:.1} s (seed {seed})", self.seconds)
+        };
+        text += &verdict_lines(judgement, &format!("{}: {extent}", self.subject));
+        if let Some(card) = self.loaded.subject.card() {
             say!(text, "{}", field("card", &format!("{}, up to {} of it", card.name, card.share)));
         }
-        if held {
-            describe_reach(&mut text, plan, report);
+        if !fails && report.cases > 0 {
+            describe_reach(&mut text, &self.plan, report, self.loaded.not_covered);
         }
-        findings.iter().for_each(|finding| say!(text, "{}", finding.in_one_line("finding")));
-        known.iter().for_each(|fault| say!(text, "{}", fault.in_one_line("known")));
+        findings.iter().for_each(|finding| say!(text, "{}", in_one_line("finding", finding)));
+        known.iter().for_each(|bug| say!(text, "{}", in_one_line("known", bug)));
+        notes.iter().for_each(|note| say!(text, "{}", field("note", note)));
         text
     }
 
     fn json(&self) -> Value {
-        let Checked { plan, seed, report, subject, seconds, failures, findings, known, .. } = self;
-        let list = |saved: &[Saved]| saved.iter().map(Saved::json).collect::<Vec<_>>();
+        let Checked { seed, report, failures, findings, known, notes, .. } = &self.checked;
+        let list = |found: &[Found]| found.iter().map(found_json).collect::<Vec<_>>();
         let reached = report.reach.counts().map(|(what, count)| (what.to_string(), count));
         json!({
-            "verdict": if failures.is_empty() { "pass" } else { "fail" },
-            "subject": subject,
+            "subject": self.subject,
             "policy": self.policy,
-            "card": self.card,
-            "policies": plan.policies,
+            "contract": self.plan.contract.to_string(),
+            "card": self.loaded.subject.card(),
+            "policies": self.plan.policies,
             "seed": seed,
             "cases": report.cases,
             "ops": report.ops,
-            "seconds": seconds,
+            "seconds": self.seconds,
             "failures": list(failures),
             "findings": list(findings),
             "known": list(known),
             "reached": Value::from_iter(reached.chain([("most_live".into(), report.reach.most_live as u64)])),
             "setting_pairs": report.reach.setting_pairs.iter().filter(|(a, b)| a != b).collect::<Vec<_>>(),
-            "cases_cut_short": report.reach.cut_short,
+            "cases_cut_short": report.unfinished.len() as u64 + report.cases_stopped,
+            "cases_ended_by_known_bugs": report.cases_ended_by_known_bugs,
             "skipped": report.reach.skipped(),
+            "not_covered": self.loaded.not_covered,
+            "notes": notes,
         })
     }
 }
 
-fn describe_reach(text: &mut String, plan: &Plan, Report { reach, .. }: &Report) {
+fn describe_reach(text: &mut String, plan: &Plan, report: &Report, not_covered: &[&str]) {
+    let reach = &report.reach;
     let mut line = |label: &str, items: Vec<String>| {
         if !items.is_empty() {
             say!(text, "{}", field(label, &items.join(", ")).replace('\u{a0}', " "));
@@ -150,8 +137,12 @@ fn describe_reach(text: &mut String, plan: &Plan, Report { reach, .. }: &Report)
     }
     line("reached", reached.into_iter().map(words).collect());
     line("never", missed.iter().map(|(what, _)| words(what.to_string())).collect());
-    let too_slow =
-        format!("the rest of {} that it was too slow for", counted(reach.cut_short, "case"));
-    let too_slow = (reach.cut_short > 0).then_some(too_slow);
-    line("skipped", reach.skipped().iter().map(ToString::to_string).chain(too_slow).collect());
+    let cut = |count: u64, why| {
+        (count > 0).then(|| format!("the rest of {} {why}", counted(count, "case")))
+    };
+    let skipped = (reach.skipped().into_iter().map(|check| check.to_string()))
+        .chain(cut(report.cases_stopped, "that the run's end cut off"))
+        .chain(cut(report.cases_ended_by_known_bugs, "that met a known bug"))
+        .chain(not_covered.iter().map(|what| what.to_string()));
+    line("skipped", skipped.collect());
 }

@@ -2,17 +2,19 @@
 
 use std::path::PathBuf;
 
+use allocheck_harness::{Judgement, Verdict};
 use allocheck_lab::compare::{self, COLUMNS, Comparison, useful_policies};
 use allocheck_lab::what_if::Contender;
 use allocheck_lab::{html, workloads};
 use allocheck_model::Policy;
-use allocheck_runner::{Loaded, Purpose, SubjectName};
+use allocheck_runner::invocation::command;
+use allocheck_runner::{Loaded, Options, SubjectName};
 use serde_json::{Map, Value, json};
 
 use super::card_options::CardOptions;
 use crate::files;
 use crate::options::Typed;
-use crate::output::{self, Outcome, command, counted, field, good, progress_bar, say};
+use crate::output::{self, Outcome, counted, field, good, progress_bar, say};
 
 fn help() -> String {
     let workloads =
@@ -52,7 +54,7 @@ impl Args {
     pub fn run(self) -> anyhow::Result<Outcome> {
         let csv_file = self.csv.as_ref().filter(|path| **path != *"-");
         files::check_reports(self.html.iter().chain(csv_file), &self.traces)?;
-        let subjects = self.subjects.iter().map(|name| name.value.load(Purpose::Replay));
+        let subjects = self.subjects.iter().map(|name| name.value.load(Options::default()));
         let subjects = subjects.collect::<Result<Vec<_>, _>>()?;
         let mut all = Vec::new();
         for path in &self.traces {
@@ -63,7 +65,7 @@ impl Args {
         }
         let contenders: Vec<_> = all.iter().map(|one| self.contenders(one, &subjects)).collect();
         let bar = progress_bar(contenders.iter().map(Vec::len).sum::<usize>() as u64);
-        compare::run_all(&mut all, &contenders, || bar.inc(1))?;
+        compare::run_all(&mut all, &contenders, || bar.inc(1));
         drop(bar);
 
         if let Some(path) = &self.html {
@@ -93,7 +95,9 @@ impl Args {
             "rows": all.iter().flat_map(Comparison::records).map(object).collect::<Vec<_>>(),
             "traces": all.iter().map(about).collect::<Vec<_>>(),
         });
-        Ok(Outcome { held: true, text, json })
+        let mut judgement = Judgement::default();
+        all.iter().for_each(|one| judgement.absorb(None, one.judgement()));
+        Ok(Outcome::judged(&judgement, text, json))
     }
 
     fn contenders<'a>(
@@ -134,6 +138,10 @@ fn describe(one: &Comparison) -> String {
         table(one.cells())
     );
     one.notes().iter().for_each(|note| say!(text, "{}", field("note", note)));
+    let judgement = one.judgement();
+    if judgement.verdict() != Verdict::Pass {
+        text += &output::verdict_lines(&judgement, "not every subject got through soundly");
+    }
     if let Some(conf) = one.advice().map(|advice| advice.conf) {
         let verdict = if conf.is_empty() {
             "no setting beats PyTorch's defaults here"

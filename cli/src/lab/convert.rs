@@ -59,6 +59,6 @@ impl Args {
         );
         job.notes.iter().for_each(|note| say!(text, "{}", field("note", note)));
         let json = json!({"output": name.to_string(), "format": format.to_string(), "ops": ops, "notes": job.notes});
-        Ok(Outcome { held: true, text, json })
+        Ok(Outcome::done(text, json))
     }
 }

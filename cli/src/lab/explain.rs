@@ -61,7 +61,7 @@ impl Args {
         explanation.notes.extend(unused.iter().map(|name| format!("nothing of use is in {name}")));
         explanation.notes.extend(notes);
         if let Some(path) = &self.html {
-            explanation.compare()?;
+            explanation.compare();
             files::write(path, html::explanation(&explanation).as_bytes())?;
         }
         let Explanation { verdict, message, account, .. } = &explanation;
@@ -84,7 +84,7 @@ impl Args {
             "trials": explanation.trials,
             "notes": explanation.notes,
         });
-        Ok(Outcome { held: true, text: describe(&explanation), json })
+        Ok(Outcome::done(describe(&explanation), json))
     }
 }
 

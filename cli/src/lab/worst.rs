@@ -4,15 +4,14 @@ use std::path::PathBuf;
 
 use allocheck_lab::worst::{Found, Goal, Search, Searched};
 use allocheck_model::{Bytes, Policy, Setup};
+use allocheck_runner::invocation::{argument, command};
 use allocheck_runner::saved::path_for;
 use anyhow::{Context, ensure};
 use serde_json::json;
 
 use crate::files;
 use crate::options::{self, Typed};
-use crate::output::{
-    Outcome, argument, command, count, counted, field, interruption, progress_bar, say,
-};
+use crate::output::{Outcome, count, counted, field, interruption, progress_bar, say};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum GoalName {
@@ -101,7 +100,7 @@ impl Args {
             ensure!(is_complete, "interrupted after {} tries, with nothing found", count(tried));
             let text =
                 field("none", &format!("of {} traces, none is such a case", count(tried))) + "\n";
-            return Ok(Outcome { held: true, text, json });
+            return Ok(Outcome::done(text, json));
         };
         let share = score.0 as f64 / self.capacity.0 as f64;
         let headline =
@@ -137,6 +136,6 @@ impl Args {
         ] {
             json[key] = value;
         }
-        Ok(Outcome { held: true, text, json })
+        Ok(Outcome::done(text, json))
     }
 }

@@ -160,7 +160,10 @@ fn a_gate_keeps_to_the_share() {
 fn a_workload_beyond_the_share_is_not_timed() {
     let bench = ["bench", "cuda-async", "--workload", "live-1k", "--share", "1GiB"];
     let output = Shell::new().command(&bench).env("ALLOCHECK_STAND_IN_CARD", "1").output().unwrap();
-    assert!(String::from_utf8(output.stderr).unwrap().contains("the share is 1024.00 MiB"));
+    assert!(
+        output.status.code() == Some(2)
+            && String::from_utf8(output.stdout).unwrap().contains("1024.00 MiB")
+    );
 }
 
 #[test]

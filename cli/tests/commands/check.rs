@@ -92,8 +92,8 @@ fn bad_arguments_are_refused() {
 
 #[test]
 fn a_run_of_no_cases_is_no_pass() {
-    Shell::new().refuses(&["check", "--time", "0s"], "no case was run");
-    Shell::new().refuses(&["check", "--shard", "3/4", "--cases", "2"], "no case was run");
+    Shell::new().doubts(&["check", "--time", "0s"], "no case was run");
+    Shell::new().doubts(&["check", "--shard", "3/4", "--cases", "2"], "no case was run");
 }
 
 #[test]

@@ -16,11 +16,24 @@ impl Shell {
         assert!(command.current_dir(self.path("")).status().unwrap().success(), "{command:?}");
     }
 
+    /// Builds one of the tests' Rust libraries with a fault in it.
+    pub fn build(&self, source: &str, fault: &str, output: &str) {
+        let source = repository(&format!("cli/tests/subjects/{source}.rs"));
+        let flags = ["--edition=2024", "--crate-type=cdylib", "-O", "-o", output, &source];
+        self.tool(Command::new("rustc").args(flags).env("FAULT", fault));
+    }
+
     /// A shell with `direct.so` in it.
-    fn with_direct(fault: &str) -> Shell {
-        let (shell, source) = (Shell::new(), repository("cli/tests/subjects/direct.rs"));
-        let flags = ["--edition=2024", "--crate-type=cdylib", "-O", "-o", "direct.so", &source];
-        shell.tool(Command::new("rustc").args(flags).env("FAULT", fault));
+    pub fn with_direct(fault: &str) -> Shell {
+        let shell = Shell::new();
+        shell.build("direct", fault, "direct.so");
+        shell
+    }
+
+    /// A shell with the caching library in it, as `lib.so`.
+    pub fn with_caching(fault: &str) -> Shell {
+        let shell = Shell::new();
+        shell.build("caching", fault, "lib.so");
         shell
     }
 
@@ -33,7 +46,7 @@ impl Shell {
         );
     }
 
-    fn check(&self, status: i32, subject: &str, more: &[&str]) -> Value {
+    pub fn check(&self, status: i32, subject: &str, more: &[&str]) -> Value {
         self.json(status, &[&["check", subject, "--seed", "1", "--cases", "200"], more].concat())
     }
 
@@ -66,7 +79,7 @@ fn a_crash_or_a_hang_is_a_shrunk_failure() {
         ("segfault", "crash", "SIGSEGV"),
         ("abort", "crash", "the books are wrong"),
         ("exit", "crash", "exited with status 0"),
-        ("loop", "hang", "took more than"),
+        ("loop", "hang", "made no progress"),
         ("driver-loop", "hang", ""),
     ] {
         let shell = Shell::with_direct(fault);
@@ -148,7 +161,8 @@ fn a_program_is_checked_through_its_chatter() {
             "exec:read op; echo '{{\"reply\":\"ok\"}}'; while read op; do echo hello; {reply}; done"
         )
     };
-    shell.check(0, &program(r#"echo '{"loss":1}'; echo '{"reply":"oom"}'"#), &[]);
+    let serves_nothing = program(r#"echo '{"loss":1}'; echo '{"reply":"oom"}'"#);
+    assert_eq!(shell.check(2, &serves_nothing, &[])["findings"][0]["check"], "unserved-request");
     let invented = shell.check(1, &program(r#"echo '{"reply":"ok","address":4096}'"#), &[]);
     assert_eq!(
         (&invented["failures"][0]["check"], &invented["failures"][0]["ops"]),

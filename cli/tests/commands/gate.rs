@@ -62,8 +62,14 @@ fn memory_is_compared_even_when_the_checks_run_on_threads() {
 }
 
 #[test]
-fn an_old_side_that_breaks_a_check_has_no_figures() {
+fn a_change_that_mends_the_old_side_passes() {
     let report = gate(&Shell::new(), 0, &["planted:no-merge-below", "planted:none"]);
-    let peaks = &report["memory"][0]["peak_reserved"];
-    assert!(peaks[0].is_null() && peaks[1].is_u64(), "{peaks}");
+    assert_eq!(report["memory"][0]["compared_ops"], report["memory"][0]["ops"]);
+}
+
+#[test]
+fn a_summary_that_cannot_be_written_hides_no_failure() {
+    let shell = Shell::new();
+    shell.write("file", "");
+    gate(&shell, 1, &["planted:none", "planted:no-merge-below", "--summary", "file/gate.md"]);
 }

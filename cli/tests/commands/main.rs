@@ -7,8 +7,14 @@ mod check;
 #[cfg(target_os = "linux")]
 mod foreign;
 mod gate;
+#[cfg(target_os = "linux")]
+mod gate_coverage;
 mod outputs;
 #[cfg(target_os = "linux")]
 mod peers;
 mod replay;
+#[cfg(target_os = "linux")]
+mod saved;
 mod shell;
+#[cfg(target_os = "linux")]
+mod verdicts;

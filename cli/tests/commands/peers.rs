@@ -80,3 +80,64 @@ fn fetch_each_finding_shows_on_its_peer() {
         assert_eq!(replay["failures"][0]["check"], check, "{name}");
     }
 }
+
+#[test]
+#[ignore = "downloads PyTorch"]
+fn fetch_a_damaged_bridge_is_built_again() {
+    let shell = Shell::new();
+    let release = allocheck_foreign::peers::Source::Release("2.11".into());
+    let library = allocheck_foreign::peers::torch(&release).unwrap().peer;
+    let subject = format!("torch:{}", library.parent().unwrap().parent().unwrap().display());
+    shell.write("t", "alloc 1");
+    let replays = || {
+        let mut replay = shell.command(&["replay", "t", "--subject", &subject]);
+        replay.env("ALLOCHECK_CACHE", "cache").status().unwrap().success()
+    };
+    assert!(replays());
+    let [bridge] = &crate::shell::files(shell.path("cache"), ".so")[..] else {
+        panic!("one bridge")
+    };
+    std::fs::File::options().write(true).open(bridge).unwrap().set_len(5_000).unwrap();
+    assert!(replays());
+}
+
+#[test]
+#[ignore = "downloads PyTorch"]
+fn fetch_under_any_failure_of_the_driver_torch_has_only_its_known_bugs() {
+    let check = [
+        "check",
+        "torch@2.11",
+        "--faults",
+        "all",
+        "--seed",
+        "1",
+        "--cases",
+        "1400",
+        "--shrink-time",
+        "1ms",
+    ];
+    let known = Shell::new().json(0, &check)["known"].to_string();
+    for name in ["refused-map-not-undone", "refused-unmap-not-undone", "refused-event-lost"] {
+        assert!(known.contains(name), "{known}");
+    }
+}
+
+#[test]
+#[ignore = "downloads PyTorch"]
+fn fetch_a_known_bug_on_a_trace_leaves_the_rest_of_it_compared() {
+    let trace = example("findings/use-forgotten-in-pool.trace");
+    let gate = [
+        "gate",
+        "torch@2.11",
+        "torch@2.11",
+        &trace,
+        "--cases",
+        "50",
+        "--seed",
+        "1",
+        "--max-slowdown",
+        "inf",
+    ];
+    let row = Shell::new().json(0, &gate)["memory"][0].take();
+    assert!(row["compared_ops"] == 5 && row["peak_reserved"][1] == 2 << 20, "{row}");
+}

@@ -190,3 +190,52 @@ fn the_summary_table_is_pytorchs() {
 fn all_summary_tables_are_pytorchs() {
     assert_summaries(full_data("jobs"));
 }
+
+#[test]
+fn a_recording_is_of_the_run_that_was_reported() {
+    let shell = Shell::new();
+    // The recorded addresses put the first segment lower, so it wins the tie and the last request fits.
+    let steered = "limit 40MiB\na = alloc 8MiB\nexpect address 0x7f0000000000\nb = alloc 12MiB\n\
+        c = alloc 8MiB\nexpect address 0x7f0010000000\nd = alloc 12MiB\nfree a\nfree c\n\
+        e = alloc 8MiB\nfree d\nf = alloc 20MiB\nexpect ok";
+    let warm = "page 64KiB\nsegment 0x200000 20MiB large\nw = block 0x200000 4MiB\n\
+        v = block 0x600000 2MiB\nfree w\na = alloc 3MiB\nfree v\nalloc 30MiB";
+    for text in [steered, warm] {
+        shell.write("t", text);
+        let reported = shell.json(0, &["replay", "t", "--record", "r.jsonl"]);
+        let recorded = shell.json(0, &["replay", "r.jsonl"]);
+        for key in ["ooms", "peak", "final", "memory_stats", "skipped_ops"] {
+            assert_eq!(reported[key], recorded[key], "{key}: {text}");
+        }
+        assert_eq!(reported["ooms"], 0);
+    }
+}
+
+#[test]
+fn a_snapshot_that_we_write_replays_as_its_trace_did() {
+    let shell = Shell::new();
+    let needless_oom =
+        "capacity 20MiB\na = alloc 6MiB\nb = alloc 14MiB\nuse a @s1\nfree a\nc = alloc 6MiB";
+    let unseen_ops = "capacity 64MiB\nlibrary 20MiB\na = alloc 30MiB in p1\nuse a @s1\nfree a\nrefuse\n\
+        b = alloc 3MiB\ndone s1\nrelease p1\nempty_cache\nalloc 1 @s2\nalloc 1GiB\nalloc 0";
+    for text in [needless_oom, unseen_ops] {
+        shell.write("t", text);
+        for policy in [
+            "pytorch",
+            "pytorch@2.16,expandable_segments:True",
+            "documented",
+            "bfc",
+            "cupy",
+            "rmm",
+            "tlsf",
+        ] {
+            let original = shell.json(0, &["replay", "t", "--policy", policy]);
+            shell.json(0, &["convert", "t", "t.pickle", "--policy", policy]);
+            let read_back = shell.json(0, &["replay", "t.pickle"]);
+            for key in ["verdict", "ooms", "peak", "final"] {
+                assert_eq!(original[key], read_back[key], "{key} under {policy}: {text}");
+            }
+            assert_eq!(read_back["recorded"]["matched"], read_back["recorded"]["allocations"]);
+        }
+    }
+}

@@ -48,6 +48,18 @@ impl Shell {
         serde_json::from_str(&output.stdout).unwrap()
     }
 
+    /// Asserts that a run is inconclusive, with this among its reasons.
+    #[track_caller]
+    pub fn doubts(&self, args: &[&str], reason: &str) -> Value {
+        let report = self.json(2, args);
+        let reasons = report["reasons"].to_string();
+        assert!(
+            report["verdict"] == "inconclusive" && reasons.contains(reason),
+            "{args:?}: {reasons}"
+        );
+        report
+    }
+
     /// Asserts that a run cannot do its job, and says why.
     #[track_caller]
     pub fn refuses(&self, args: &[&str], cause: &str) {

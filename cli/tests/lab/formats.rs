@@ -49,10 +49,10 @@ fn an_rmm_log_pairs_its_pointers() {
 }
 
 #[test]
-fn a_profile_that_starts_warm_is_approximate() {
+fn a_profile_that_starts_warm_is_approximate_if_its_peak_holds() {
     let event = |time: u32, gpu: u32, address: u64, bytes: i64, allocated: u64| {
         let args = json!({"Device Type": 1, "Device Id": gpu, "Addr": address, "Bytes": bytes,
-            "Total Allocated": allocated, "Total Reserved": 4 << 20});
+            "Total Allocated": allocated, "Total Reserved": 2 << 20});
         json!({"name": "[memory]", "ts": time, "args": args})
     };
     let events = [
@@ -65,6 +65,10 @@ fn a_profile_that_starts_warm_is_approximate() {
     assert_eq!(busiest["verdict"], "approximate");
     assert_eq!([&busiest["peak"]["allocated"], &busiest["final"]["allocated"]], [5632, 5120]);
     assert_eq!(replay(&profile, &["--gpu", "0"])["peak"]["allocated"], 512);
+
+    let shell = Shell::new();
+    shell.write("t", profile.replace(r#"Reserved":2097152"#, r#"Reserved":4194304"#));
+    shell.doubts(&["replay", "t"], "2.00 MiB where 4.00 MiB was recorded");
 }
 
 /// A snapshot in the layout of PyTorch 2.0, in which gpu `n` has made `n` requests in one segment.

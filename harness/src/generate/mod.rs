@@ -11,11 +11,11 @@ mod sizes;
 mod tape;
 
 use allocheck_model::policy::{Family, Key};
-use allocheck_model::{Bytes, Op, Policy, Setup, Trace};
+use allocheck_model::{Bytes, Contract, Policy, Setup, Trace};
 use proptest::prelude::{Strategy, any};
 use serde::{Deserialize, Serialize};
 
-use crate::{CannotRun, Factory, Run, Session};
+use crate::{CannotRun, Factory, Run, Session, Watcher};
 use dice::Dice;
 use ops::Mix;
 pub use tape::Tape;
@@ -44,6 +44,8 @@ pub struct Plan {
     pub reconfigure: bool,
     /// Whether any driver call may be refused, and not only those for memory. Then only safety counts.
     pub all_faults: bool,
+    /// What the subject is spared, beyond what its own features say.
+    pub contract: Contract,
     /// The largest device, and about the largest request that succeeds.
     pub largest_device: Bytes,
     /// About the most that a case's requests add up to, for a device on which each byte costs time.
@@ -61,6 +63,7 @@ impl Default for Plan {
             limits: true,
             reconfigure: false,
             all_faults: false,
+            contract: Contract::default(),
             largest_device: Bytes(1 << 38),
             bytes_per_case: Bytes(u64::MAX),
             uniform_sizes: false,
@@ -132,12 +135,12 @@ fn header(plan: &Plan, tape: &[u64]) -> (Setup, sizes::Scale, [Dice; 2]) {
     (setup::draw(plan, policy, &scale, crowded, [choice, device]), scale, [mix, weights])
 }
 
-/// Runs the case that a tape spells. `before_op` is told of each op and its index before it runs.
+/// Runs the case that a tape spells.
 pub fn explore(
     new: &Factory,
     plan: &Plan,
     tape: &[u64],
-    before_op: &mut dyn FnMut(usize, &Op),
+    watcher: &mut dyn Watcher,
 ) -> Result<Run, CannotRun> {
     let (setup, scale, dice) = header(plan, tape);
     let words = tape.get(HEADER_WORDS..).unwrap_or_default();
@@ -152,11 +155,12 @@ pub fn explore(
             break;
         }
         let op = mix.next(&session, &mut Dice::new(word));
-        before_op(ops.len(), &op);
-        session.apply(&op);
-        ops.push(op);
+        if session.goes_on(watcher, Some(&op)) {
+            session.apply(&op);
+            ops.push(op);
+        }
     }
-    let mut run = session.finish();
+    let mut run = session.finish_watched(watcher);
     let named = setup.policy.iter().flat_map(Policy::named).collect();
     run.reach.setting_pairs.extend(setup::pairs(named));
     if run.violation.is_some() || !run.findings.is_empty() {

@@ -104,7 +104,7 @@ impl<'a> Mix<'a> {
             policy: setup.policy.as_ref().map(|policy| Policy::plain(policy.family())),
             kinds,
             thinning: 1 + length as u64 / 256,
-            sizes: Sizes::draw(plan, setup, scale, crowded, &mut weights),
+            sizes: Sizes::draw(plan, setup, scale.within(features), crowded, &mut weights),
             streams,
             victim: dice.pick(&[Victim::Any, Victim::Any, Victim::Newest, Victim::Oldest]),
             targets: [most, dice.pick(&[most, 0, most / 2])],
@@ -199,6 +199,7 @@ impl<'a> Mix<'a> {
             PoolId::DEFAULT
         };
         self.sizes.aim(&mut request, session, dice);
+        request.size = session.features().admissible(request.size);
         self.alloc_op(request, pool)
     }
 

@@ -119,6 +119,7 @@ pub(super) fn draw(
     Setup {
         policy,
         limit: limit.filter(|limit| *limit < device.total()),
+        contract: plan.contract,
         device,
         start: Vec::new(),
     }

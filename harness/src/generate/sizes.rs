@@ -1,6 +1,6 @@
 //! Draws the size of a request. Faults live at thresholds, at holes and on full devices.
 
-use allocheck_model::{Bytes, GIB, KIB, MIB, Policy, Request, Setup};
+use allocheck_model::{Bytes, Features, GIB, KIB, MIB, Policy, Request, Setup};
 
 use super::Plan;
 use super::dice::{Dice, Weighted};
@@ -37,6 +37,13 @@ impl Scale {
         };
         let largest = largest.min(ceiling.0);
         Scale { smallest: Bytes(smallest.min(largest)), largest: Bytes(largest) }
+    }
+
+    /// The part of the range that a subject with limits of its own can serve.
+    pub fn within(self, features: &Features) -> Scale {
+        let limits = [features.max_size, features.max_total.map(|total| Bytes(total.0 / 4))];
+        let largest = limits.into_iter().flatten().fold(self.largest, Bytes::min).max(Bytes(1));
+        Scale { smallest: self.smallest.min(largest), largest }
     }
 }
 

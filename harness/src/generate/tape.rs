@@ -2,7 +2,7 @@
 
 use arbitrary::{Arbitrary, Unstructured};
 
-use crate::{Campaign, CannotRun, Failure, Plan, Subject};
+use crate::{Campaign, CannotRun, Check, Failure, Plan, Subject};
 
 /// The words of one case, eight bytes each. A `fuzz_target!` can take it as its argument.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +22,8 @@ impl Tape {
         plan: &Plan,
     ) -> Result<Option<Failure>, CannotRun> {
         // Making a campaign asks the system for its cores, which costs more than most cases.
-        if subject.explore(plan, &self.0)?.violation.is_none() {
+        let run = subject.explore(plan, &self.0)?;
+        if run.violation.is_none() && run.violation_of(Check::UnservedRequest).is_none() {
             return Ok(None);
         }
         Campaign { plan: Some(plan), ..Campaign::default() }.run_tape(subject, &self.0)
@@ -39,7 +40,7 @@ impl Tape {
     /// ```
     ///
     /// # Panics
-    /// With the shrunk trace, if a check fails.
+    /// With the shrunk trace, if a check fails or a request fails while the GPU has ample room.
     #[track_caller]
     pub fn assert_passes(&self, subject: &dyn Subject, plan: &Plan) {
         match self.failure(subject, plan) {

@@ -10,13 +10,60 @@ use super::{Course, Replay, Usage};
 use crate::session::normalized;
 use crate::session::pools::Pools;
 
+/// Runs the ops that name no block, with no checks.
+pub struct BlocklessOps {
+    features: Features,
+    policy: Option<Policy>,
+    pools: Pools,
+}
+
+impl BlocklessOps {
+    /// For an allocator that has just been made under `setup`.
+    pub fn new(allocator: &dyn Allocator, setup: &Setup) -> BlocklessOps {
+        let (features, pools) = (allocator.features(), Pools::new(setup.policy.as_ref()));
+        BlocklessOps { features, policy: setup.policy.clone(), pools }
+    }
+
+    /// Runs one op, and says whether it applied.
+    pub fn apply(
+        &mut self,
+        allocator: &mut dyn Allocator,
+        device: &mut SimDevice,
+        op: &Op,
+    ) -> bool {
+        match *op {
+            Op::Stream(op, stream) => device.streams_mut().apply(op, stream),
+            Op::EmptyCache(only) if self.features.empty_cache && self.pools.may_flush(only) => {
+                self.pools.note_flush(only);
+                allocator.empty_cache(device, only);
+            }
+            Op::Refuse(refusal) => device.refuse(refusal),
+            Op::Claim(holder, size) => return device.ledger_mut().set(holder, size).is_ok(),
+            Op::Configure(ref conf) if self.features.configure => {
+                let Some(Ok(policy)) = self.policy.as_ref().map(|old| old.reconfigured(conf))
+                else {
+                    return false;
+                };
+                allocator.configure(device, conf, policy.settings());
+                self.policy = Some(policy);
+            }
+            _ => {
+                let changes = self.features.pools.then(|| self.pools.translate(op)).flatten();
+                let Some((pool, changes)) = changes else { return false };
+                for change in changes.into_iter().flatten() {
+                    allocator.pool(device, pool, change);
+                }
+            }
+        }
+        true
+    }
+}
+
 /// An allocator on a device. Ops mean what they do to a [`Session`](crate::Session).
 pub struct Unchecked {
     allocator: Box<dyn Allocator>,
-    features: Features,
-    policy: Option<Policy>,
     device: SimDevice,
-    pools: Pools,
+    others: BlocklessOps,
     /// By id, so it is fastest if the ids of freed blocks are used again.
     live: Vec<Option<(Allocation, Request)>>,
     requested: Bytes,
@@ -28,11 +75,9 @@ impl Unchecked {
     /// Puts an empty allocator on the setup's device. A starting layout is not taken.
     pub fn start(allocator: Box<dyn Allocator>, setup: &Setup) -> Unchecked {
         Unchecked {
-            features: allocator.features(),
+            others: BlocklessOps::new(&*allocator, setup),
             allocator,
-            policy: setup.policy.clone(),
             device: SimDevice::new(&setup.device),
-            pools: Pools::new(setup.policy.as_ref()),
             live: Vec::new(),
             requested: Bytes::ZERO,
             allocated: Bytes::ZERO,
@@ -53,35 +98,25 @@ impl Unchecked {
     }
 
     fn apply_rare(&mut self, op: &Op) -> Result<(), AllocError> {
-        let Unchecked { allocator, device, features, .. } = self;
+        let Unchecked { allocator, device, others, .. } = self;
         match *op {
             Op::Alloc { id, request, pool } => {
-                let entered = self.pool_op(&Op::Enter(pool));
+                let entered = others.apply(&mut **allocator, device, &Op::Enter(pool));
                 let answer = self.alloc(id, request);
-                entered.then(|| self.pool_op(&Op::Leave(pool)));
+                if entered {
+                    self.others.apply(&mut *self.allocator, &mut self.device, &Op::Leave(pool));
+                }
                 return answer;
             }
-            Op::Use(id, stream) if features.record_stream => {
+            Op::Use(id, stream) if others.features.record_stream => {
                 if let Some(Some((block, _))) = self.live.get(id.0 as usize) {
                     allocator.record_stream(device, *block, stream);
                 }
             }
-            Op::Stream(op, stream) => device.streams_mut().apply(op, stream),
-            Op::EmptyCache(only) if features.empty_cache && self.pools.may_flush(only) => {
-                self.pools.note_flush(only);
-                allocator.empty_cache(device, only);
+            _ => {
+                let applied = others.apply(&mut **allocator, device, op);
+                self.refused_claims += u64::from(!applied && matches!(op, Op::Claim(..)));
             }
-            Op::Refuse(refusal) => device.refuse(refusal),
-            Op::Claim(holder, size) => {
-                self.refused_claims += u64::from(device.ledger_mut().set(holder, size).is_err());
-            }
-            Op::Configure(ref conf) if features.configure => {
-                if let Some(Ok(policy)) = self.policy.as_ref().map(|old| old.reconfigured(conf)) {
-                    allocator.configure(device, conf, policy.settings());
-                    self.policy = Some(policy);
-                }
-            }
-            _ => drop(self.pool_op(op)),
         }
         Ok(())
     }
@@ -94,11 +129,11 @@ impl Unchecked {
         } else if self.live[slot].is_some() {
             return Ok(());
         }
-        request.stream = if self.features.streams { request.stream } else { StreamId(0) };
-        request.alignment *= u32::from(self.features.aligned_requests);
+        request.stream = if self.features().streams { request.stream } else { StreamId(0) };
+        request.alignment *= u32::from(self.features().aligned_requests);
         let answer = self.allocator.alloc(&mut self.device, request);
         if answer.is_err() || !self.device.seen().calls.is_empty() {
-            self.pools.note_flush(None);
+            self.others.pools.note_flush(None);
         }
         let block = answer?;
         self.requested += request.size;
@@ -116,18 +151,9 @@ impl Unchecked {
         }
     }
 
-    fn pool_op(&mut self, op: &Op) -> bool {
-        let changes = self.features.pools.then(|| self.pools.translate(op)).flatten();
-        let Some((pool, changes)) = changes else { return false };
-        for change in changes.into_iter().flatten() {
-            self.allocator.pool(&mut self.device, pool, change);
-        }
-        true
-    }
-
     /// What the allocator takes and promises.
     pub fn features(&self) -> &Features {
-        &self.features
+        &self.others.features
     }
 
     /// How often a library or another process has found no room on the card.
@@ -148,7 +174,8 @@ impl Unchecked {
 
     /// Runs all the ops, and reports as a replay does, with nothing checked or compared.
     pub fn replay(mut self, ops: &[Op]) -> Replay {
-        let mut replay = Replay { course: Course::of_length(ops.len()), ..Replay::default() };
+        let mut replay =
+            Replay { has_figures: true, course: Course::of_length(ops.len()), ..Replay::default() };
         replay.note_usage(0, Usage::default());
         for (moment, op) in (1..).zip(ops) {
             if let Err(error) = self.apply(op) {

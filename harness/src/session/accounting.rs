@@ -7,13 +7,13 @@ use allocheck_model::{
 
 use super::{Live, Session};
 use crate::Check;
-use crate::check::Verdict;
+use crate::check::Checked;
 use crate::guard::guarded;
 
 impl Session {
     /// Reads the counters, and checks all that running totals allow.
     #[inline]
-    pub(super) fn check_counters(&mut self) -> Verdict {
+    pub(super) fn check_counters(&mut self) -> Checked {
         self.counters = guarded(|| self.subject.counters())?;
         if self.safety_only {
             return Ok(());
@@ -45,15 +45,17 @@ impl Session {
         if requested < live.requested || requested - live.requested > pending {
             self.expect_counter(Counter::Requested, live.requested.0, "the live blocks asked for")?;
         }
-        if !self.counters.is_empty() {
-            self.reach().made(Check::CounterOrder);
-            self.reach().made(Check::Recount);
-        }
+        let keeps = |name| self.counters.get(name).is_some();
+        let is_ordered = [Counter::Reserved, Counter::Active, Counter::Allocated].map(keeps);
+        let is_recounted = [Counter::Reserved, Counter::Allocations, Counter::Requested].map(keeps);
+        let has_sizes = keeps(Counter::Allocated) && live.unsized_count == 0 && live.len() > 0;
+        self.reach().made_if(Check::CounterOrder, is_ordered.contains(&true));
+        self.reach().made_if(Check::Recount, is_recounted.contains(&true) || has_sizes);
         Ok(())
     }
 
     #[inline]
-    fn expect_counter(&self, counter: Counter, counted: u64, source: &str) -> Verdict {
+    fn expect_counter(&self, counter: Counter, counted: u64, source: &str) -> Checked {
         match self.counters.get(counter) {
             Some(told) if told != counted => Err(Check::Recount.broken(format!(
                 "`{counter}` is {}, but {source} {}",
@@ -65,7 +67,7 @@ impl Session {
     }
 
     /// Checks the subject's whole layout, which is in address order.
-    pub(super) fn check_layout(&mut self, layout: &[Segment]) -> Verdict {
+    pub(super) fn check_layout(&mut self, layout: &[Segment]) -> Checked {
         let mut live = self.live.in_address_order();
         let (mut floor, mut reserved, mut active, mut inactive_split) = (Address::NULL, 0, 0, 0);
         for segment in layout {
@@ -99,17 +101,19 @@ impl Session {
         }
         self.expect_counter(Counter::Active, active, "the live and pending blocks have")?;
         self.expect_counter(Counter::InactiveSplit, inactive_split, "the split free blocks have")?;
-        self.reach().made(Check::Tiling);
-        let promises = [self.features.merges, self.features.separate_pools];
-        for (check, _) in
-            [Check::Merging, Check::PoolMixing].into_iter().zip(promises).filter(|p| p.1)
-        {
-            self.reach().made(check);
-        }
+        let is_recounted =
+            [Counter::Active, Counter::InactiveSplit].map(|name| self.counters.get(name).is_some());
+        let (features, has_live) = (self.features, self.live.with_bytes() > 0);
+        let reach = self.reach();
+        reach.made(Check::Tiling);
+        reach.made_if(Check::Size, has_live);
+        reach.made_if(Check::Recount, is_recounted.contains(&true));
+        reach.made_if(Check::Merging, features.merges && !layout.is_empty());
+        reach.made_if(Check::PoolMixing, features.separate_pools && has_live);
         Ok(())
     }
 
-    fn check_tiling(&self, segment: &Segment, floor: Address) -> Verdict {
+    fn check_tiling(&self, segment: &Segment, floor: Address) -> Checked {
         let span = segment.span;
         let broken = |evidence: String| Err(Check::Tiling.broken(evidence).at(span));
         let is_the_drivers = match segment.expandable {
@@ -139,8 +143,14 @@ impl Session {
         }
     }
 
-    fn check_live_block(&self, segment: &Segment, block: &Block, live: Option<&Live>) -> Verdict {
+    fn check_live_block(&self, segment: &Segment, block: &Block, live: Option<&Live>) -> Checked {
         let span = block.span;
+        if let Some(live) = live.filter(|live| live.span.address == span.address)
+            && live.request.size > span.size
+        {
+            let evidence = format!("a request for {} got {span}", live.request.size);
+            return Err(Check::Size.broken(evidence).at(span));
+        }
         let matches = |live: &&Live| match live.allocation.size {
             Some(_) => live.span == span,
             None => span.contains(live.span),
@@ -168,7 +178,7 @@ impl Session {
     }
 
     /// Checks what `empty_cache` has left.
-    pub(super) fn check_cache_is_empty(&mut self) -> Verdict {
+    pub(super) fn check_cache_is_empty(&mut self) -> Checked {
         if self.safety_only || self.pools.is_routing() {
             return Ok(());
         }
@@ -201,7 +211,7 @@ impl Session {
     }
 
     /// To be called once everything is freed and the cache is emptied.
-    pub(super) fn check_nothing_is_held(&mut self) -> Verdict {
+    pub(super) fn check_nothing_is_held(&mut self) -> Checked {
         if self.safety_only {
             return Ok(());
         }

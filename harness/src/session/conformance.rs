@@ -14,7 +14,7 @@ use allocheck_model::{
 use super::echo::Echo;
 use super::{Session, normalized};
 use crate::Check;
-use crate::check::Verdict;
+use crate::check::Checked;
 use crate::guard::guarded;
 
 type Answer = Result<Allocation, AllocError>;
@@ -85,7 +85,7 @@ fn comparable(calls: &[DriverCall], any_release_order: bool) -> Vec<DriverCall> 
 
 impl Session {
     #[inline]
-    pub(super) fn check_answer(&mut self, answer: &Answer, expected: &Answer) -> Verdict {
+    pub(super) fn check_answer(&mut self, answer: &Answer, expected: &Answer) -> Checked {
         self.reach().made(Check::Placement);
         match (answer, expected) {
             (Ok(got), Ok(want))
@@ -99,7 +99,7 @@ impl Session {
             )
             | (Err(AllocError::OutOfMemory(Oom::Unexplained)), Err(_)) => Ok(()),
             (Err(AllocError::OutOfMemory(got)), Err(AllocError::OutOfMemory(want))) => {
-                self.reach().made(Check::OomMessage);
+                self.reach().made_if(Check::OomMessage, *want != Oom::Unexplained);
                 let differs = || Check::OomMessage.broken("the messages differ");
                 match got.agrees_with(want) {
                     true => Ok(()),
@@ -118,7 +118,7 @@ impl Session {
 
     /// Compares the driver calls and the counters of the op that both have just made.
     #[inline]
-    pub(super) fn check_against_model(&mut self) -> Verdict {
+    pub(super) fn check_against_model(&mut self) -> Checked {
         let Some(lockstep) = &self.model else { return Ok(()) };
         let (got, want) = (&self.device.seen().calls, &lockstep.calls);
         if !(got.is_empty() && want.is_empty()) && got != want {
@@ -129,19 +129,18 @@ impl Session {
                 return Err(differs.answers(DriverCall::list(&got), DriverCall::list(&want)));
             }
         }
-        if let Some((counter, got, want)) = self.counters.difference(&lockstep.model.counters()) {
+        let counters = lockstep.model.counters();
+        if let Some((counter, got, want)) = self.counters.difference(&counters) {
             let differs = Check::Statistics.broken(format!("`{counter}` differs"));
             return Err(differs.answers(counter.show(got), counter.show(want)));
         }
         self.reach().made(Check::DriverCalls);
-        if !self.counters.is_empty() {
-            self.reach().made(Check::Statistics);
-        }
+        self.run.reach.made_if(Check::Statistics, self.counters.shares_one_with(&counters));
         Ok(())
     }
 
     /// Compares the layout and all statistics.
-    pub(super) fn check_state_against_model(&mut self, layout: Option<Vec<Segment>>) -> Verdict {
+    pub(super) fn check_state_against_model(&mut self, layout: Option<Vec<Segment>>) -> Checked {
         let Some(lockstep) = &self.model else { return Ok(()) };
         if let Some((got, want)) = layout.and_then(|got| Some((got, lockstep.model.layout()?))) {
             self.run.reach.made(Check::Layout);
@@ -152,6 +151,7 @@ impl Session {
         else {
             return Ok(());
         };
+        self.run.reach.made(Check::Statistics);
         let is_open =
             |key: &str| lockstep.several_streams_used && MemoryStats::depends_on_stream_order(key);
         let pairs =
@@ -166,7 +166,7 @@ impl Session {
     }
 }
 
-fn check_same_layout(got: &[Segment], want: &[Segment]) -> Verdict {
+fn check_same_layout(got: &[Segment], want: &[Segment]) -> Checked {
     let Some(index) = (0..got.len().max(want.len())).find(|&i| got.get(i) != want.get(i)) else {
         return Ok(());
     };

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use allocheck_model::{AllocError, AllocId, Allocation, MIB, Op, PoolId, Request, Span};
 
 use super::{Live, Session};
-use crate::{Check, Violation};
+use crate::{Check, Stage, Violation};
 
 /// How many freed blocks are remembered as ones that the subject could use again.
 const REMEMBERED: usize = 8;
@@ -53,12 +53,13 @@ impl Session {
         let failed = (answer.is_err() && !seen.injected).then_some((request, pool));
         let is_retry =
             std::mem::replace(&mut self.efficiency.just_failed, failed) == Some((request, pool));
-        if self.safety_only {
+        // The request that the `reuse` check makes is not the trace's, and is judged there.
+        if self.safety_only || self.stage == Stage::Reuse {
             return;
         }
-        if is_retry {
-            self.reach().made(Check::NeedlessOom);
-        }
+        let could_reuse = !self.efficiency.freed.is_empty();
+        self.reach().made_if(Check::NeedlessOom, is_retry);
+        self.reach().made_if(Check::NeedlessGrowth, could_reuse);
         let Ok(block) = answer else { return };
         if is_retry {
             let evidence = format!("a request for {} failed, and at once succeeded", request.size);
@@ -91,7 +92,7 @@ impl Session {
         })
     }
 
-    fn find(&mut self, finding: Violation) {
+    pub(super) fn find(&mut self, finding: Violation) {
         if self.run.violation_of(finding.check).is_none() {
             self.run.findings.push(self.documented(finding));
         }

@@ -124,6 +124,13 @@ impl LiveBlocks {
         [Span::between(floor, block.span.address), Span::between(block.span.end(), ceiling)]
     }
 
+    /// A block whose size is not told may be all of its region, unless another lies in that too.
+    #[inline]
+    fn is_cut_from_a_larger(&self, block: &Live) -> bool {
+        let shares_region = |slot: &u32| self.at(*slot).region == block.region;
+        block.allocation.size.is_some() || block.neighbours.iter().flatten().any(shares_region)
+    }
+
     /// Adds a block that lies in its region, and says whether it has room above it.
     /// If it overlaps another, that one is the error.
     #[inline]
@@ -143,7 +150,7 @@ impl LiveBlocks {
             block.neighbours = [below, above];
             self.link(block.neighbours, [Some(slot); 2]);
             self.by_address.insert(block.span.address, slot);
-            has_room = is_room(self.gaps(&block)[1]);
+            has_room = self.is_cut_from_a_larger(&block) && is_room(self.gaps(&block)[1]);
             self.unsized_count += usize::from(block.allocation.size.is_none());
         }
         self.requested += block.request.size;
@@ -177,7 +184,8 @@ impl LiveBlocks {
         let block = self.blocks.remove(slot);
         let mut had_room = false;
         if block.span.size > Bytes::ZERO {
-            had_room = self.gaps(&block).into_iter().any(is_room);
+            had_room =
+                self.is_cut_from_a_larger(&block) && self.gaps(&block).into_iter().any(is_room);
             self.link(block.neighbours, block.neighbours);
             self.by_address.remove(&block.span.address);
             self.unsized_count -= usize::from(block.allocation.size.is_none());

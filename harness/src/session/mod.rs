@@ -1,9 +1,10 @@
 //! One allocator on one device, with every op checked.
 //!
-//! This file holds the state and what becomes of a verdict. `ops` turns an op into calls of the subject
+//! This file holds the state and what becomes of a violation. `ops` turns an op into calls of the subject
 //! and hands what comes back to the checks, which are beside it, one class to a file.
 
 mod accounting;
+mod closing;
 mod conformance;
 mod echo;
 mod efficiency;
@@ -12,24 +13,26 @@ mod ops;
 mod picture;
 pub(crate) mod pools;
 mod safety;
+mod service;
 mod start;
 mod threads;
 
-use allocheck_model::sim::{SimDevice, StreamOp};
+use allocheck_model::sim::SimDevice;
 use allocheck_model::{
-    AllocError, Allocation, Allocator, Counter, Counters, Features, Op, Policy, Request, Segment,
-    StreamId,
+    AllocError, Allocation, Allocator, Counters, Features, Op, Policy, Request, Segment,
 };
 
 pub use live::Live;
 
-use crate::check::Verdict;
+use crate::check::Checked;
 use crate::guard::guarded;
-use crate::{Class, Reach, Reached, Run, Violation};
+use crate::{Class, Reach, Run, Stage, Violation, Watcher};
 use conformance::Lockstep;
 use efficiency::Efficiency;
 use live::LiveBlocks;
 use pools::Pools;
+use safety::WorkStreams;
+use service::Service;
 
 /// In a case of at most this many ops, everything is recounted after each.
 pub const SHORT_CASE: usize = 32;
@@ -50,13 +53,16 @@ pub struct Session {
     live: LiveBlocks,
     pools: Pools,
     efficiency: Efficiency,
+    service: Service,
     counters: Counters,
     /// One more than the highest stream that any op has named.
     streams: u32,
+    work_streams: WorkStreams,
     last_answer: Option<(Request, Result<Allocation, AllocError>)>,
     recount_every_op: bool,
     next_recount: u64,
     step: usize,
+    stage: Stage,
     run: Run,
 }
 
@@ -84,9 +90,19 @@ impl Session {
         applied
     }
 
-    fn conclude(&mut self, verdict: Verdict) {
+    /// Asks the watcher whether the next op may run, and stops the case if not.
+    #[inline]
+    pub(crate) fn goes_on(&mut self, watcher: &mut dyn Watcher, generated: Option<&Op>) -> bool {
+        if let Some(cut) = watcher.before_op(self, generated) {
+            (self.run.cut, self.stopped) = (Some(cut), true);
+        }
+        !self.stopped
+    }
+
+    fn conclude(&mut self, verdict: Checked) {
         if let Err(violation) = verdict {
-            (self.run.violation, self.stopped) = (Some(self.documented(*violation)), true);
+            self.run.worsen(self.documented(*violation));
+            self.stopped = true;
         }
     }
 
@@ -94,14 +110,14 @@ impl Session {
     /// on, in case something worse comes of it. So how often everything is recounted does not decide
     /// which class a fault is reported in.
     #[inline]
-    fn note(&mut self, check: impl FnOnce(&mut Session) -> Verdict) -> Verdict {
+    fn note(&mut self, check: impl FnOnce(&mut Session) -> Checked) -> Checked {
         let Err(violation) = check(self) else { return Ok(()) };
         match violation.check.class() {
             Class::Safety => return Err(violation),
             Class::Accounting => (self.safety_only, self.model) = (true, None),
             Class::Conformance | Class::Efficiency => self.model = None,
         }
-        self.run.violation = Some(self.documented(*violation));
+        self.run.worsen(self.documented(*violation));
         Ok(())
     }
 
@@ -109,11 +125,11 @@ impl Session {
     #[cold]
     fn documented(&self, violation: Violation) -> Violation {
         let picture = violation.focus.and_then(|focus| self.picture(focus));
-        Violation { step: self.step, picture, ..violation }
+        Violation { step: self.step, stage: self.stage, picture, ..violation }
     }
 
     /// Checks the whole state.
-    fn recount(&mut self) -> Verdict {
+    fn recount(&mut self) -> Checked {
         let layout = if self.safety_only { None } else { self.layout()? };
         let blocks = layout.iter().flatten().map(|segment| segment.blocks.len()).sum::<usize>();
         let interval = blocks.max(self.live.len()).max(LEAST_RECOUNT_INTERVAL);
@@ -125,43 +141,7 @@ impl Session {
         self.note(|session| session.check_state_against_model(layout))
     }
 
-    /// Frees everything, checks that nothing is left, and says how the case went.
-    pub fn finish(mut self) -> Run {
-        if !self.stopped {
-            let verdict = self.wind_down();
-            self.conclude(verdict);
-        }
-        let Session { subject, mut run, counters, live, .. } = self;
-        if let (Err(crash), None) = (guarded(|| drop(subject)), &run.violation) {
-            run.violation = Some(Violation { step: self.step, ..*crash });
-        }
-        run.reach.add(Reached::Retries, counters.get(Counter::Retries).unwrap_or(0));
-        run.reach.most_live = live.most();
-        run
-    }
-
-    fn wind_down(&mut self) -> Verdict {
-        self.recount()?;
-        self.device.stop_refusing();
-        let retry = self.efficiency.retry(self.live.unused_id());
-        for op in retry.into_iter().chain(self.pools.closing_ops()) {
-            self.device.begin_op();
-            self.perform(&op)?;
-        }
-        while let Some(slot) = self.live.newest() {
-            self.device.begin_op();
-            self.free(slot)?;
-            self.run.ops += 1;
-        }
-        (0..self.streams).for_each(|stream| self.change_stream(StreamOp::Done, StreamId(stream)));
-        self.device.begin_op();
-        if self.perform(&Op::EmptyCache(None))? {
-            self.note(Session::check_nothing_is_held)?;
-        }
-        self.recount()
-    }
-
-    /// Whether a safety check has failed, after which the subject is not called again.
+    /// Whether a safety check has failed or a watcher has ended the case. No op runs after that.
     #[inline]
     pub fn has_stopped(&self) -> bool {
         self.stopped
@@ -171,6 +151,21 @@ impl Session {
     #[inline]
     pub fn violation(&self) -> Option<&Violation> {
         self.run.violation.as_ref()
+    }
+
+    /// How the case has gone so far.
+    pub fn run(&self) -> &Run {
+        &self.run
+    }
+
+    /// The index of the op that is next, and what the case is doing.
+    pub fn position(&self) -> (usize, Stage) {
+        (self.step, self.stage)
+    }
+
+    /// Says which op of its trace is next, for a caller that runs them out of order.
+    pub(crate) fn move_to(&mut self, step: usize) {
+        self.step = step;
     }
 
     /// What the subject takes and promises.
@@ -210,11 +205,6 @@ impl Session {
     /// The subject's segments in address order, a reservation as its mapped runs.
     pub fn layout(&self) -> Result<Option<Vec<Segment>>, Box<Violation>> {
         Ok(guarded(|| self.subject.layout())?.map(normalized))
-    }
-
-    /// What the case has reached so far.
-    pub fn reached(&self) -> &Reach {
-        &self.run.reach
     }
 
     fn reach(&mut self) -> &mut Reach {

@@ -2,11 +2,11 @@
 
 use allocheck_model::sim::StreamOp;
 use allocheck_model::{
-    AllocId, Allocation, Allocator, Device, Op, PoolId, PoolOp, Request, StreamId,
+    AllocId, Allocation, Allocator, Device, Op, PoolId, PoolOp, Request, Span, StreamId,
 };
 
 use super::{Live, Session};
-use crate::check::Verdict;
+use crate::check::Checked;
 use crate::guard::guarded;
 use crate::{Reached, Violation};
 
@@ -30,6 +30,7 @@ impl Session {
                 self.device.refuse(refusal);
                 if !refusal.call.takes_memory() {
                     (self.safety_only, self.model) = (true, None);
+                    self.service.driver_is_broken = true;
                 }
             }
             Op::Claim(holder, size) if self.device.ledger_mut().set(holder, size).is_ok() => {}
@@ -48,10 +49,10 @@ impl Session {
         request: Request,
         pool: PoolId,
     ) -> Result<bool, Box<Violation>> {
-        if self.live.slot_of(id).is_some() {
+        let Some(request) = self.adapted(request).filter(|_| self.live.slot_of(id).is_none())
+        else {
             return Ok(false);
-        }
-        let request = self.adapted(request);
+        };
         let entered = pool != PoolId::DEFAULT && self.pool_op(&Op::Enter(pool))?;
         self.alloc(id, request, pool)?;
         if entered {
@@ -61,9 +62,12 @@ impl Session {
         Ok(true)
     }
 
-    /// A request without what the subject does not take.
+    /// A request without what the subject does not take; none if it does not take the size.
     #[inline]
-    pub(super) fn adapted(&mut self, mut request: Request) -> Request {
+    pub(super) fn adapted(&mut self, mut request: Request) -> Option<Request> {
+        if self.features.admissible(request.size) != request.size {
+            return None;
+        }
         if !self.features.streams {
             request.stream = StreamId(0);
         }
@@ -71,7 +75,7 @@ impl Session {
             request.alignment = 0;
         }
         self.streams = self.streams.max(request.stream.0 + 1);
-        request
+        Some(request)
     }
 
     /// Says whether the op is one for pools and applies.
@@ -82,7 +86,7 @@ impl Session {
         Ok(true)
     }
 
-    fn alloc(&mut self, id: AllocId, request: Request, pool: PoolId) -> Verdict {
+    fn alloc(&mut self, id: AllocId, request: Request, pool: PoolId) -> Checked {
         let answer = guarded(|| self.subject.alloc(&mut self.device, request))?;
         self.check_driver_calls()?;
         let expected = self.model.as_mut().map(|m| m.run(&self.device, |m, d| m.alloc(d, request)));
@@ -90,8 +94,11 @@ impl Session {
             let model = expected.as_ref().and_then(|answer| answer.as_ref().ok().copied());
             let owner = self.pools.owner(request.stream);
             self.admit(Live::new(id, request, block, model.unwrap_or(Allocation::NULL), owner))?;
+            self.note_served(request, Span::new(block.address, request.size));
             self.run.reach.add(Reached::Allocations, true);
             self.run.reach.add(Reached::PoolAllocations, owner != Some(PoolId::DEFAULT));
+        } else if !matches!(expected, Some(Err(_))) {
+            self.judge_failure(request);
         }
         self.run.reach.add(Reached::Ooms, answer.is_err());
         if answer.is_err() || !self.device.seen().calls.is_empty() {
@@ -116,20 +123,21 @@ impl Session {
         if block.span.size.0 > 0 {
             for &stream in block.other_streams.iter().chain([&block.request.stream]) {
                 self.device.touch(stream, block.span);
+                self.work_streams.add(stream);
             }
             self.efficiency.freed(&block);
         }
         block
     }
 
-    pub(super) fn free(&mut self, slot: usize) -> Verdict {
+    pub(super) fn free(&mut self, slot: usize) -> Checked {
         let Live { allocation, model, request, .. } = self.retire(slot);
         self.call([allocation, model], |allocator, device, block| {
             allocator.free(device, block, request)
         })
     }
 
-    fn record_stream(&mut self, slot: usize, stream: StreamId) -> Verdict {
+    fn record_stream(&mut self, slot: usize, stream: StreamId) -> Checked {
         self.streams = self.streams.max(stream.0 + 1);
         let block = self.live.get_mut(slot);
         // Work that is captured into a graph does not run.
@@ -151,13 +159,13 @@ impl Session {
         }
     }
 
-    fn empty_cache(&mut self, only: Option<PoolId>) -> Verdict {
+    fn empty_cache(&mut self, only: Option<PoolId>) -> Checked {
         self.pools.note_flush(only);
         self.call([(); 2], |allocator, device, ()| allocator.empty_cache(device, only))?;
         if only.is_none() { self.note(Session::check_cache_is_empty) } else { Ok(()) }
     }
 
-    pub(super) fn change_pool(&mut self, pool: PoolId, op: PoolOp) -> Verdict {
+    pub(super) fn change_pool(&mut self, pool: PoolId, op: PoolOp) -> Checked {
         guarded(|| self.subject.pool(&mut self.device, pool, op))?;
         if let Some(model) = &mut self.model {
             model.run(&self.device, |model, device| model.pool(device, pool, op));
@@ -173,6 +181,7 @@ impl Session {
             allocator.configure(device, conf, policy.settings())
         })?;
         self.policy = Some(policy);
+        self.service.settings_changed();
         Ok(true)
     }
 
@@ -182,7 +191,7 @@ impl Session {
         &mut self,
         [subjects, models]: [T; 2],
         call: impl Fn(&mut dyn Allocator, &mut dyn Device, T),
-    ) -> Verdict {
+    ) -> Checked {
         guarded(|| call(&mut *self.subject, &mut self.device, subjects))?;
         self.check_driver_calls()?;
         self.note(Session::check_counters)?;

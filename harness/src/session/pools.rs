@@ -14,6 +14,7 @@ pub(crate) struct Pools {
     routings: Vec<(PoolId, Option<StreamId>)>,
     /// The released pools that no flush can have reached. A `MemPool`'s own sweep comes before any.
     unswept: BTreeSet<PoolId>,
+    released: usize,
 }
 
 #[derive(Debug)]
@@ -26,7 +27,8 @@ struct Pool {
 impl Pools {
     pub fn new(policy: Option<&Policy>) -> Pools {
         let flexible = policy.is_none_or(|policy| policy.family().rules().pool_options);
-        Pools { flexible, pools: BTreeMap::new(), routings: Vec::new(), unswept: BTreeSet::new() }
+        let (pools, routings, unswept, released) = Default::default();
+        Pools { flexible, pools, routings, unswept, released }
     }
 
     fn is_open(&self, pool: PoolId) -> bool {
@@ -51,7 +53,7 @@ impl Pools {
     }
 
     pub fn released_count(&self) -> usize {
-        self.pools.values().filter(|pool| pool.holders == 0).count()
+        self.released
     }
 
     pub fn lends(&self, pool: PoolId) -> bool {
@@ -116,7 +118,10 @@ impl Pools {
             }
             Op::Release(pool) if self.is_held(pool) && !self.is_open(pool) => {
                 self.pools.get_mut(&pool)?.holders -= 1;
-                self.unswept.extend(self.is_released(pool).then_some(pool));
+                if self.is_released(pool) {
+                    self.unswept.insert(pool);
+                    self.released += 1;
+                }
                 (pool, [Some(PoolOp::Release), None])
             }
             _ => return None,

@@ -3,14 +3,17 @@
 use allocheck_model::policy::Family;
 use allocheck_model::sim::SimDevice;
 use allocheck_model::trace::StartSegment;
-use allocheck_model::{AllocError, Allocation, Allocator, Counters, Device, Request, Setup};
+use allocheck_model::{
+    AllocError, Allocation, Allocator, Counters, Device, Features, Request, Setup,
+};
 
 use super::{
-    Efficiency, LEAST_RECOUNT_INTERVAL, Live, LiveBlocks, Lockstep, Pools, SHORT_CASE, Session,
+    Efficiency, LEAST_RECOUNT_INTERVAL, Live, LiveBlocks, Lockstep, Pools, SHORT_CASE, Service,
+    Session, WorkStreams,
 };
-use crate::check::Verdict;
-use crate::guard::{guarded, silence_subject_panics, unless_it_cannot_run};
-use crate::{CannotRun, Check, Factory, Run};
+use crate::check::Checked;
+use crate::guard::{catch_crash, guarded};
+use crate::{CannotRun, Check, Factory, Run, Stage};
 
 /// Stands in for a subject that crashed while it was being made.
 struct Stillborn;
@@ -25,33 +28,39 @@ impl Allocator for Stillborn {
 impl Session {
     /// Makes the device and the allocator for a case of about `length` ops.
     pub fn start(new: &Factory, setup: &Setup, length: usize) -> Result<Session, CannotRun> {
-        silence_subject_panics();
         let mut device = SimDevice::new(&setup.device);
-        let (subject, crash) = match guarded(|| unless_it_cannot_run(|| new(setup, &mut device))) {
-            Ok(Ok(subject)) => (subject, None),
-            Ok(Err(cannot_run)) => return Err(cannot_run),
-            Err(crash) => (Box::new(Stillborn) as Box<dyn Allocator>, Some(crash)),
+        let made = catch_crash(|| {
+            let subject = new(setup, &mut device);
+            (subject.features(), subject)
+        })?;
+        let ((features, subject), crash) = match made {
+            Ok(made) => (made, None),
+            Err(crash) => ((Features::default(), Box::new(Stillborn) as _), Some(crash)),
         };
         let mut session = Session {
-            features: subject.features(),
+            features: setup.contract.narrow(features),
             subject,
             policy: setup.policy.clone(),
             device,
             model: setup.policy.is_some().then(|| Lockstep::new(setup)),
-            safety_only: false,
+            safety_only: features.own_memory,
             stopped: false,
             live: LiveBlocks::default(),
             pools: Pools::new(setup.policy.as_ref()),
             efficiency: Efficiency::default(),
+            service: Service::new(setup),
             counters: Counters::default(),
             streams: 1,
+            work_streams: WorkStreams::default(),
             last_answer: None,
             recount_every_op: length <= SHORT_CASE,
             next_recount: LEAST_RECOUNT_INTERVAL as u64,
             step: 0,
+            stage: Stage::Start,
             run: Run::default(),
         };
-        session.note_checks_that_need_nothing();
+        session.reach().made(Check::Crash);
+        session.reach().made(Check::Hang);
         let started = match crash {
             Some(crash) => Err(crash),
             None => match session.check_driver_calls() {
@@ -60,11 +69,12 @@ impl Session {
             },
         };
         session.conclude(started);
+        session.stage = Stage::Op;
         Ok(session)
     }
 
     /// A subject that cannot adopt segments is asked for their blocks instead.
-    fn take_start(&mut self, start: &[StartSegment]) -> Result<Verdict, CannotRun> {
+    fn take_start(&mut self, start: &[StartSegment]) -> Result<Checked, CannotRun> {
         let is_documented = self.policy.as_ref().is_some_and(|p| p.family() == Family::Documented);
         if is_documented && start.iter().any(|one| one.segment.expandable) {
             return Err(CannotRun("the documented policy maps only in its own arena, so it cannot start with an expandable segment".into()));
@@ -88,7 +98,7 @@ impl Session {
         Ok(self.note(Session::check_counters))
     }
 
-    fn adopt(&mut self, StartSegment { segment, live }: &StartSegment) -> Verdict {
+    fn adopt(&mut self, StartSegment { segment, live }: &StartSegment) -> Checked {
         let home = segment.home;
         self.streams = self.streams.max(home.stream.0 + 1);
         if let Some(retain) = self.pools.create_if_new(home.owner) {
@@ -96,29 +106,15 @@ impl Session {
         }
         let requests: Vec<_> = live.iter().map(|(_, size)| *size).collect();
         let blocks = guarded(|| self.subject.adopt(segment, &requests))?;
+        if blocks.len() != requests.len() {
+            let evidence = format!("it adopted {} of {} live blocks", blocks.len(), requests.len());
+            return Err(Check::Tiling.broken(evidence).at(segment.span));
+        }
         let models = self.model.as_mut().map(|model| model.adopt(segment, &requests));
         for (index, (&(id, size), block)) in live.iter().zip(blocks).enumerate() {
             let model = models.as_ref().map_or(Allocation::NULL, |models| models[index]);
             self.admit(Live::new(id, Request::new(size, home.stream), block, model, None))?;
         }
         Ok(())
-    }
-
-    fn note_checks_that_need_nothing(&mut self) {
-        let always = Check::ALL.iter().take_while(|check| **check <= Check::Hang);
-        let by_the_device = [
-            Check::Containment,
-            Check::LiveRelease,
-            Check::StreamOrder,
-            Check::DriverContract,
-            Check::NeedlessGrowth,
-        ];
-        self.safety_only = self.features.own_memory;
-        for check in always
-            .chain(&[Check::NeedlessGrowth])
-            .filter(|check| !(self.features.own_memory && by_the_device.contains(check)))
-        {
-            self.run.reach.made(*check);
-        }
     }
 }

@@ -10,12 +10,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use allocheck_model::sim::SimDevice;
-use allocheck_model::{AllocId, Allocation, Allocator, Device, DeviceWrapper, Op, Request, Trace};
+use allocheck_model::{
+    AllocId, Allocation, Allocator, Device, DeviceWrapper, Op, Request, Span, Trace,
+};
 
 use super::{Live, Session};
-use crate::check::Verdict;
+use crate::check::Checked;
 use crate::guard::guarded;
-use crate::{CannotRun, Factory, Reached, Run, Violation};
+use crate::{CannotRun, Factory, Reached, Run, Violation, Watcher};
 
 /// Long enough that the threads overlap for longer than they take to start.
 const ROUND: usize = 512;
@@ -38,8 +40,16 @@ impl DeviceWrapper for SharedDevice<'_> {
 
 impl Session {
     /// Runs a trace's ops, but for those on pools and settings, from `threads` threads.
-    pub fn run_threaded(new: &Factory, trace: &Trace, threads: usize) -> Result<Run, CannotRun> {
+    pub fn run_threaded(
+        new: &Factory,
+        trace: &Trace,
+        threads: usize,
+        watcher: &mut dyn Watcher,
+    ) -> Result<Run, CannotRun> {
         let mut session = Session::start(new, &trace.setup, usize::MAX)?;
+        if session.stopped {
+            return Ok(session.finish_watched(watcher));
+        }
         (session.safety_only, session.model) = (true, None);
         let callers =
             (0..threads).map(|_| session.subject.for_another_thread()).collect::<Option<Vec<_>>>();
@@ -47,22 +57,32 @@ impl Session {
             .ok_or_else(|| CannotRun("the subject cannot be called from several threads".into()))?;
         let mut queue: VecDeque<_> = trace.ops.iter().enumerate().collect();
         while !queue.is_empty() && !session.stopped {
-            let verdict = session.round(&mut queue, &mut callers);
+            let verdict = session.round(&mut queue, &mut callers, watcher);
             session.conclude(verdict);
         }
         session.step = trace.ops.len();
-        Ok(session.finish())
+        Ok(session.finish_watched(watcher))
     }
 
-    fn round(&mut self, queue: &mut VecDeque<(usize, &Op)>, callers: &mut [Caller]) -> Verdict {
+    fn round(
+        &mut self,
+        queue: &mut VecDeque<(usize, &Op)>,
+        callers: &mut [Caller],
+        watcher: &mut dyn Watcher,
+    ) -> Checked {
         self.device.begin_op();
         let (mut tasks, mut later) = (Vec::new(), Vec::new());
         for (step, op) in queue.drain(..ROUND.min(queue.len())) {
             self.step = step;
+            if !self.goes_on(watcher, None) {
+                return Ok(());
+            }
             let is_being_made =
                 |id| tasks.iter().any(|task| matches!(task, Task::Alloc(made, _) if *made == id));
             match *op {
-                Op::Alloc { id, request, .. } => tasks.push(Task::Alloc(id, self.adapted(request))),
+                Op::Alloc { id, request, .. } => {
+                    tasks.extend(self.adapted(request).map(|request| Task::Alloc(id, request)));
+                }
                 Op::Free(id) | Op::Use(id, _) if self.live.slot_of(id).is_none() => {
                     later.extend(is_being_made(id).then_some((step, op)));
                 }
@@ -87,12 +107,15 @@ impl Session {
         let blocks = race(&tasks, callers, &mut self.device)?;
         self.check_driver_calls()?;
         // A violation is put down to the whole round, since any of its ops may have had a part in it.
-        for (id, request, block) in blocks {
-            self.reach()
-                .add(if block.is_some() { Reached::Allocations } else { Reached::Ooms }, true);
-            block.map_or(Ok(()), |block| {
-                self.admit(Live::new(id, request, block, Allocation::NULL, None))
-            })?;
+        for &(id, request, block) in &blocks {
+            let Some(block) = block else { continue };
+            self.admit(Live::new(id, request, block, Allocation::NULL, None))?;
+            self.note_served(request, Span::new(block.address, request.size));
+            self.reach().add(Reached::Allocations, true);
+        }
+        for &(_, request, _) in blocks.iter().filter(|(.., block)| block.is_none()) {
+            self.judge_failure(request);
+            self.reach().add(Reached::Ooms, true);
         }
         Ok(())
     }

@@ -68,7 +68,7 @@ impl Shrinker<'_> {
             return false;
         }
         let Some(violation) = (self.judge)(&trace) else { return false };
-        self.best = Failure { violation, trace, minimal: false };
+        self.best = Failure::new(violation, trace);
         self.improvements += 1;
         true
     }

@@ -10,9 +10,9 @@ use crate::liar::HONEST;
 fn pairs_of_ops(wanted: impl Fn(&Op, &Op) -> bool) -> usize {
     let campaign = Campaign::default();
     let count = |tape: Vec<u64>| {
-        let mut ops = Vec::new();
+        let mut ops: Vec<Op> = Vec::new();
         let new = |setup: &_, _: &mut dyn allocheck_harness::model::Device| HONEST.allocator(setup);
-        explore(&new, &Plan::default(), &tape, &mut |_, op| ops.push(op.clone())).unwrap();
+        explore(&new, &Plan::default(), &tape, &mut ops).unwrap();
         ops.windows(2).filter(|pair| wanted(&pair[0], &pair[1])).count()
     };
     (0..600).map(|case| campaign.tape(case)).filter(|tape| tape.len() < 40).map(count).sum()

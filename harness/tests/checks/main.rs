@@ -8,3 +8,4 @@ mod liar;
 mod replays;
 mod session;
 mod threads;
+mod verdicts;

@@ -33,7 +33,7 @@ fn a_transcript_has_each_answer_at_its_op_when_frees_are_held_back() {
         ("a = alloc 1; use a @s1; free a; done s1; alloc 1", &[true, false, false, false, true]),
         ("a = alloc 1; use a @s1; free a", &[true, false, false]),
     ] {
-        let answers = transcribe(no_record_stream, &trace(lines)).unwrap().answers;
+        let answers = transcribe(no_record_stream, &trace(lines), &mut ()).unwrap().answers;
         assert_eq!(answers.iter().map(|a| a.block.is_some()).collect::<Vec<_>>(), requests);
     }
 }

@@ -222,14 +222,16 @@ fn a_session_tells_how_it_stands() {
         Session::start(&|setup, _| lies.allocator(setup), &Setup::default(), 1).unwrap();
     session.apply(&trace("alloc 4G+1").ops[0]);
     assert_eq!(session.live_bytes(), (Bytes((4 << 30) + 1), Bytes((4 << 30) + 512)));
-    assert_eq!(session.reached().count(Reached::HugeBlocks), 1);
+    assert_eq!(session.run().reach.count(Reached::HugeBlocks), 1);
     assert_eq!(session.violation().map(|violation| violation.check), Some(Check::Recount));
 }
 
 #[test]
 fn only_the_checks_that_had_no_means_are_skipped() {
     use Check::*;
-    let skipped = |lies: Lies| lies.replay("policy pytorch; alloc 1").run.reach.skipped();
+    let skipped = |lies: Lies| {
+        lies.replay("policy pytorch; alloc 1; a = alloc 1; free a; alloc 1 @s1").run.reach.skipped()
+    };
     assert_eq!(skipped(HONEST), [OomMessage, NeedlessOom]);
-    assert_eq!(skipped(UNCOUNTED), [CounterOrder, Recount, Statistics, OomMessage, NeedlessOom]);
+    assert_eq!(skipped(UNCOUNTED), [CounterOrder, Recount, OomMessage, NeedlessOom]);
 }

@@ -33,7 +33,8 @@ impl Allocator for Direct {
 
 fn run(mask: u64, lines: &str) -> (Run, usize) {
     let direct = Direct { mask, is_first: true, freed_by_others: Arc::default() };
-    let run = Session::run_threaded(&|_, _| Box::new(direct.clone()), &trace(lines), 2).unwrap();
+    let run =
+        Session::run_threaded(&|_, _| Box::new(direct.clone()), &trace(lines), 2, &mut ()).unwrap();
     (run, direct.freed_by_others.load(Relaxed))
 }
 

@@ -5,7 +5,8 @@
 //! the checks read. A call that it rejects does not stay on the card.
 
 use allocheck_model::{
-    Address, Bytes, Device, DriverError, Event, MemoryInfo, PageHandle, PageHandles, Span, StreamId,
+    Address, Bytes, Device, DriverError, Event, MemoryInfo, PageHandle, PageHandles, ShimReport,
+    Span, StreamId,
 };
 
 use crate::Card;
@@ -159,6 +160,10 @@ impl Device for Mirror<'_> {
 
     fn memory_info(&mut self) -> MemoryInfo {
         self.simulated.memory_info()
+    }
+
+    fn report(&mut self, report: ShimReport) {
+        self.simulated.report(report);
     }
 
     fn is_mapped(&mut self, span: Span) -> bool {

@@ -28,6 +28,11 @@ fn is_cuda(name: &str) -> bool {
     rest.is_some_and(|rest| rest.starts_with(char::is_uppercase))
 }
 
+/// Whether a file is a whole shared library. The section headers come last, so a cut one is not.
+pub(super) fn is_whole_library(path: &Path) -> bool {
+    std::fs::read(path).is_ok_and(|bytes| object::File::parse(&*bytes).is_ok())
+}
+
 impl LibraryFile {
     /// Reads the file. Without `functions`, the library must export one obvious pair.
     pub fn read(path: &Path, functions: Option<[String; 2]>) -> Result<LibraryFile, LoadError> {

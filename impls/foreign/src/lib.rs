@@ -11,7 +11,6 @@ mod inspect;
 mod library;
 pub mod peers;
 mod program;
-pub mod pulse;
 pub mod stand_in;
 
 pub use inspect::LibraryFile;

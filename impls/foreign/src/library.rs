@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString, c_char, c_int};
 
 use allocheck_model::policy::Settings;
+use allocheck_model::sim::Heartbeat;
 use allocheck_model::{
     Address, AllocError, Allocation, Allocator, Block, BlockState, Bytes, Counter, Counters,
     Device, Features, Home, Kind, MemoryStats, Oom, PoolId, PoolOp, Request, Segment, Setup, Span,
@@ -10,8 +11,9 @@ use allocheck_model::{
 };
 use libloading::os::unix::{Library as Loaded, RTLD_GLOBAL, RTLD_LAZY, RTLD_NOW};
 
+use super::exceptions::Exception;
 use super::stand_in::{self, StreamHandle};
-use super::{LibraryFile, exceptions, pulse};
+use super::{LibraryFile, exceptions};
 use crate::LoadError;
 
 type Counted = [u64; Counter::ALL.len()];
@@ -44,10 +46,8 @@ enum PoolCall {
 /// A library that is loaded, for good. Every copy is the same allocator.
 #[derive(Clone, Copy, Debug)]
 pub struct Library {
-    /// Its `void *(size, device, stream)`.
-    pub malloc: extern "C-unwind" fn(u64, c_int, StreamHandle) -> u64,
-    /// Its `void (block, size, device, stream)`.
-    pub free: extern "C-unwind" fn(u64, u64, c_int, StreamHandle),
+    malloc: extern "C-unwind" fn(u64, c_int, StreamHandle) -> u64,
+    free: extern "C-unwind" fn(u64, u64, c_int, StreamHandle),
     record_stream: Option<extern "C-unwind" fn(u64, StreamHandle)>,
     empty_cache: Option<extern "C-unwind" fn()>,
     counters: Option<extern "C" fn(&mut Counted)>,
@@ -82,12 +82,19 @@ impl Library {
     }
 
     /// Loads the library, and so runs its initializers. A function that it lacks matters only if called.
-    pub fn open(file: &LibraryFile) -> Result<Library, LoadError> {
+    ///
+    /// # Safety
+    /// The library's code may do anything to this process, now or in any call. The process must be
+    /// there to be lost, or the library sound and given back only the blocks that it handed out.
+    pub unsafe fn open(file: &LibraryFile) -> Result<Library, LoadError> {
         Library::load(file, RTLD_LAZY)
     }
 
     /// Loads it with every symbol bound, so that no fork has to bind them again.
-    pub fn open_for_forks(file: &LibraryFile) -> Result<Library, LoadError> {
+    ///
+    /// # Safety
+    /// As for [`open`](Self::open).
+    pub unsafe fn open_for_forks(file: &LibraryFile) -> Result<Library, LoadError> {
         Library::load(file, RTLD_NOW)
     }
 
@@ -100,7 +107,7 @@ impl Library {
         let [malloc, free] = file.functions.clone().map(Some);
         let missing =
             || LoadError(format!("{}: its functions cannot be found", file.path.display()));
-        // SAFETY: running the user's library is the point, and this process is there to be lost.
+        // SAFETY: both callers are unsafe, and pass on the risk of running the library.
         // Each field has the type that the header declares.
         unsafe {
             let loaded = Loaded::open(Some(&file.path), binding).map_err(loader_error)?;
@@ -135,6 +142,28 @@ impl Library {
         self
     }
 
+    /// Its allocation function with nothing around it, for timing. Call it inside [`catching`](Self::catching).
+    #[inline(always)]
+    pub fn bare_malloc(&self, request: Request) -> Address {
+        Address((self.malloc)(request.size.0, 0, request.stream.into()))
+    }
+
+    /// Its other function, likewise.
+    #[inline(always)]
+    pub fn bare_free(&self, block: Address, request: Request) {
+        (self.free)(block.0, request.size.0, 0, request.stream.into());
+    }
+
+    /// Runs bare calls, and says whether they ended without an exception that means out of memory.
+    pub fn catching(calls: impl FnOnce()) -> bool {
+        stand_in::forget_refusals();
+        match exceptions::catch(calls) {
+            Ok(()) => true,
+            Err(exception) if stand_in::refused_a_call() || exception.is_out_of_memory() => false,
+            Err(exception) => exception.terminate(),
+        }
+    }
+
     fn failure(&self) -> AllocError {
         let Some(text) = self.last_error.map(|last| last()).filter(|text| !text.is_null()) else {
             return AllocError::OUT_OF_MEMORY;
@@ -154,18 +183,18 @@ impl Library {
 /// Calls the library with the device behind the stand-in. An exception is a crash unless the driver
 /// gave cause for it.
 fn call<T>(device: &mut dyn Device, function: impl FnOnce() -> T) -> Option<T> {
-    call_or_excuse(device, function, |_| false)
+    call_or_excuse(device, function, |_, _| false)
 }
 
 fn call_or_excuse<T>(
     device: &mut dyn Device,
     function: impl FnOnce() -> T,
-    excused: impl FnOnce(&mut dyn Device) -> bool,
+    excused: impl FnOnce(&Exception, &mut dyn Device) -> bool,
 ) -> Option<T> {
-    pulse::beat();
+    Heartbeat::beat();
     match stand_in::lend(device, || exceptions::catch(function)) {
         Ok(result) => Some(result),
-        Err(_) if stand_in::refused_a_call() || excused(device) => None,
+        Err(exception) if stand_in::refused_a_call() || excused(&exception, device) => None,
         Err(exception) => exception.terminate(),
     }
 }
@@ -176,9 +205,10 @@ impl Allocator for Library {
         device: &mut dyn Device,
         request: Request,
     ) -> Result<Allocation, AllocError> {
-        let malloc = || (self.malloc)(request.size.0, 0, request.stream.into());
-        let cannot_fit = |device: &mut dyn Device| request.size > device.memory_info().free;
-        match call_or_excuse(device, malloc, cannot_fit).map(Address) {
+        let is_an_answer = |exception: &Exception, device: &mut dyn Device| {
+            exception.is_out_of_memory() || request.size > device.memory_info().free
+        };
+        match call_or_excuse(device, || self.bare_malloc(request), is_an_answer) {
             None => Err(AllocError::OUT_OF_MEMORY),
             Some(Address::NULL) if request.size == Bytes::ZERO => Ok(Allocation::NULL),
             Some(Address::NULL) => Err(self.failure()),
@@ -192,7 +222,7 @@ impl Allocator for Library {
     fn free(&mut self, device: &mut dyn Device, block: Allocation, request: Request) {
         // PyTorch never passes on a null pointer.
         if block.address != Address::NULL {
-            call(device, || (self.free)(block.address.0, request.size.0, 0, request.stream.into()));
+            call(device, || self.bare_free(block.address, request));
         }
     }
 

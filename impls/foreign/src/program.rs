@@ -1,10 +1,11 @@
 //! Any program as an allocator, over JSON lines. `docs/protocol.md` is the definition.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 
 use allocheck_model::policy::Settings;
+use allocheck_model::sim::Heartbeat;
 use allocheck_model::{
     Address, AllocError, Allocation, Allocator, Bytes, Counter, Counters, Device, DriverError,
     Event, Features, Oom, PoolId, Request, Setup, Span, StreamId,
@@ -14,7 +15,7 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{exit, pulse};
+use super::exit;
 
 const PROTOCOL: u32 = 1;
 
@@ -176,7 +177,7 @@ impl Program {
                 let reply = Reply::deserialize(&message).unwrap_or_else(|error| malformed(error));
                 self.counters =
                     reply.counters.iter().map(|(name, value)| (*name, *value)).collect();
-                pulse::beat();
+                Heartbeat::beat();
                 return reply;
             }
         }
@@ -190,8 +191,15 @@ impl Program {
 
     /// The case ends as the program did, so that its last words on standard error are reported.
     fn ended(&mut self) -> ! {
-        let status =
-            self.child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
+        let status = self.child.wait();
+        // Memory that runs short may be the cause, which the supervisor must know. A shell adds 128.
+        let kill = Signal::SIGKILL as i32;
+        let is_kill =
+            |end: &ExitStatus| end.signal() == Some(kill) || end.code() == Some(128 + kill);
+        if status.as_ref().is_ok_and(is_kill) {
+            let _ = nix::sys::signal::raise(Signal::SIGKILL);
+        }
+        let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
         if !self.started {
             exit::cannot_run(format!("the program ended ({status}) without a reply to `start`"));
         }

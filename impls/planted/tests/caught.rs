@@ -56,7 +56,7 @@ fn is_unsafe_with_no_model(bug: Bug, tape: &[u64]) -> bool {
     let policy = setup_of(&Plan::claiming([Policy::default()]), tape).policy.unwrap();
     let new: &Factory =
         &|setup, _| Box::new(Planted::with_settings(bug, setup, policy.settings().clone()));
-    let run = explore(new, &Plan::default(), tape, &mut |_, _| {}).unwrap();
+    let run = explore(new, &Plan::default(), tape, &mut ()).unwrap();
     run.violation.is_some_and(|violation| violation.check.class() == Class::Safety)
 }
 

@@ -8,10 +8,11 @@ mod table;
 
 use std::time::Duration;
 
-use allocheck_harness::{CannotRun, Replay, Usage};
+use allocheck_harness::{Judgement, Replay, Usage};
 use allocheck_model::sim::{AddressOrder, DeviceSpec};
 use allocheck_model::trace::Expect;
 use allocheck_model::{Bytes, Op, Policy, Setup, Trace};
+use rayon::iter::Either;
 use rayon::prelude::*;
 use strum::VariantArray;
 
@@ -21,7 +22,7 @@ pub use table::{COLUMNS, csv};
 
 use crate::job::Job;
 use crate::waste::Waste;
-use crate::what_if::{Contender, WhatIf};
+use crate::what_if::{Contender, Unmeasured, WhatIf};
 
 /// What is to be said of a what-if on a trace that [`ends_in_oom`] (R59).
 pub const ENDS_IN_OOM: &str = "the trace ends in an out-of-memory error, so getting through it does \
@@ -58,7 +59,7 @@ pub struct Row {
 
 impl Row {
     /// Runs the contender as often as it takes.
-    pub fn of(what_if: &WhatIf, contender: &Contender) -> Result<Row, CannotRun> {
+    pub fn of(what_if: &WhatIf, contender: &Contender) -> Result<Row, Unmeasured> {
         let (setup, policy) = (what_if.setup_for(contender), contender.policy());
         let replay = what_if.replay(contender, None)?;
         let fullest = what_if.replay(contender, Some(replay.course.fullest))?;
@@ -139,6 +140,8 @@ pub struct Comparison {
     pub is_sweep: bool,
     /// Each contender's name and figures.
     pub rows: Vec<(String, Row)>,
+    /// The contenders that have no figures, each with the reason.
+    pub unmeasured: Vec<(String, Unmeasured)>,
 }
 
 impl Comparison {
@@ -152,12 +155,37 @@ impl Comparison {
         let ends_in_oom = ends_in_oom(&job.trace);
         job.notes.extend(ignored::note(&job.trace));
         let what_if = WhatIf::new(std::mem::take(&mut job.trace), capacity, limit);
-        Comparison { name, job, what_if, ends_in_oom, is_sweep: false, rows: Vec::new() }
+        Comparison {
+            name,
+            job,
+            what_if,
+            ends_in_oom,
+            is_sweep: false,
+            rows: Vec::new(),
+            unmeasured: Vec::new(),
+        }
+    }
+
+    /// What the comparison comes to: it passes if every contender got through soundly.
+    pub fn judgement(&self) -> Judgement {
+        let mut judgement = Judgement::default();
+        let measured = self
+            .rows
+            .iter()
+            .map(|(name, row)| (name, Judgement::of_run(&row.replay.run, None, false)));
+        let unmeasured = self.unmeasured.iter().map(|(name, why)| (name, why.judgement.clone()));
+        for (name, part) in measured.chain(unmeasured) {
+            judgement.absorb(Some(&format!("{name} on {}", self.name)), part);
+        }
+        judgement
     }
 
     /// What a reader must know to trust the figures.
     pub fn notes(&self) -> Vec<String> {
         let mut notes = [&self.job.notes, self.what_if.inferred()].concat();
+        notes.extend(
+            self.unmeasured.iter().map(|(name, why)| format!("{name} has no figures: {why}")),
+        );
         if self.ends_in_oom {
             notes.push(ENDS_IN_OOM.to_owned());
         }
@@ -190,16 +218,18 @@ pub fn run_all(
     comparisons: &mut [Comparison],
     contenders: &[Vec<(String, Contender)>],
     done: impl Fn() + Sync,
-) -> Result<(), CannotRun> {
-    comparisons.par_iter_mut().zip(contenders).try_for_each(|(one, contenders)| {
+) {
+    comparisons.par_iter_mut().zip(contenders).for_each(|(one, contenders)| {
         let rows = contenders.par_iter().with_max_len(1).map(|(name, contender)| {
-            let row = Row::of(&one.what_if, contender).inspect(|_| done());
-            let named = |error| CannotRun(format!("{name} on {}: {error}", one.name));
-            Ok((name.clone(), row.map_err(named)?))
+            let row = Row::of(&one.what_if, contender);
+            done();
+            match row {
+                Ok(row) => Either::Left((name.clone(), row)),
+                Err(why) => Either::Right((name.clone(), why)),
+            }
         });
-        one.rows = rows.collect::<Result<_, _>>()?;
-        Ok(())
-    })
+        (one.rows, one.unmeasured) = rows.collect();
+    });
 }
 
 /// Whether the last request of a trace is recorded to have failed.

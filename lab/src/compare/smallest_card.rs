@@ -4,12 +4,11 @@
 //! a better layout. So a bisection finds one edge, and then cards below it are tried, all of them if
 //! the trace is short enough.
 
-use allocheck_harness::CannotRun;
 use allocheck_model::Bytes;
 use allocheck_model::sim::DeviceSpec;
 
 use super::on_card;
-use crate::what_if::{Contender, WhatIf};
+use crate::what_if::{Contender, Unmeasured, WhatIf};
 
 const STEP: Bytes = Bytes::mib(2);
 
@@ -60,7 +59,7 @@ impl SmallestCard {
         what_if: &WhatIf,
         contender: &Contender,
         guess: Bytes,
-    ) -> Result<SmallestCard, CannotRun> {
+    ) -> Result<SmallestCard, Unmeasured> {
         let setup = what_if.setup_for(contender);
         let mut tried = 0;
         let mut fits = |steps: u64| {
@@ -101,8 +100,8 @@ impl SmallestCard {
 fn bisect(
     mut low: u64,
     mut high: u64,
-    fits: &mut impl FnMut(u64) -> Result<bool, CannotRun>,
-) -> Result<u64, CannotRun> {
+    fits: &mut impl FnMut(u64) -> Result<bool, Unmeasured>,
+) -> Result<u64, Unmeasured> {
     while low < high {
         let middle = low.midpoint(high);
         if fits(middle)? { high = middle } else { low = middle + 1 }

@@ -28,7 +28,7 @@ fn mibs(size: Bytes) -> String {
 }
 
 impl Comparison {
-    /// Each row's text under [`COLUMNS`].
+    /// Each row's text under [`COLUMNS`]. Those with no figures come last.
     pub fn cells(&self) -> Vec<[String; COLUMNS.len()]> {
         let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
         let cells = |(name, row): &(String, Row)| {
@@ -51,39 +51,57 @@ impl Comparison {
                 format!("{:.1}", row.driver_time.as_secs_f64() * 1e3),
             ]
         };
-        self.rows.iter().map(cells).collect()
+        let marked = |(name, _): &(String, _)| {
+            let mut cells = COLUMNS.map(|_| "-".to_owned());
+            (cells[0], cells[1]) = (name.clone(), "failed".to_owned());
+            cells
+        };
+        self.rows.iter().map(cells).chain(self.unmeasured.iter().map(marked)).collect()
     }
 
     /// Each row as keys and values, with sizes in bytes.
     pub fn records(&self) -> impl Iterator<Item = Vec<(&'static str, Value)>> {
-        self.rows.iter().map(|(name, row)| {
-            vec![
-                ("trace", json!(self.name)),
-                ("policy", json!(name)),
-                ("peak_requested", json!(row.peak.requested)),
-                ("peak_allocated", json!(row.peak.allocated)),
-                ("peak_reserved", json!(row.peak.reserved)),
-                ("peak_reserved_least", json!(row.reserved_range[0])),
-                ("peak_reserved_most", json!(row.reserved_range[1])),
-                ("roomy_peak_reserved", json!(row.roomy_peak_reserved)),
-                ("requested_at_peak", json!(row.replay.course.fullest_usage.requested)),
-                ("rounding", json!(row.waste.map(|waste| waste.rounding))),
-                ("holes", json!(row.waste.map(|waste| waste.holes))),
-                ("idle", json!(row.waste.map(|waste| waste.idle))),
-                ("min_capacity", json!(row.smallest_card.capacity)),
-                ("capacities_tried", json!(row.smallest_card.tried)),
-                ("every_capacity_tried", json!(row.smallest_card.exhaustive)),
-                ("lower_bound", json!(self.what_if.lower_bound())),
-                ("gap", json!(row.gap(self.what_if.lower_bound()))),
-                ("ooms", json!(row.replay.ooms)),
-                ("refused_claims", json!(row.replay.refused_claims)),
-                ("retries", json!(row.replay.course.retries)),
-                ("driver_calls", json!(row.driver_calls)),
-                ("driver_seconds", json!(row.driver_time.as_secs_f64())),
-                ("recorded_addresses", json!(row.is_recorded)),
-                ("ends_in_oom", json!(self.ends_in_oom)),
-            ]
-        })
+        let measured = self.rows.iter().map(|(name, row)| self.record(name, Some(row), None));
+        let unmeasured = self.unmeasured.iter();
+        measured.chain(unmeasured.map(|(name, why)| self.record(name, None, Some(why.to_string()))))
+    }
+
+    fn record(
+        &self,
+        name: &str,
+        row: Option<&Row>,
+        error: Option<String>,
+    ) -> Vec<(&'static str, Value)> {
+        let (bound, waste) = (self.what_if.lower_bound(), row.and_then(|row| row.waste));
+        let (peak, replay) = (row.map(|row| row.peak), row.map(|row| &row.replay));
+        let search = row.map(|row| row.smallest_card);
+        vec![
+            ("trace", json!(self.name)),
+            ("policy", json!(name)),
+            ("peak_requested", json!(peak.map(|peak| peak.requested))),
+            ("peak_allocated", json!(peak.map(|peak| peak.allocated))),
+            ("peak_reserved", json!(peak.map(|peak| peak.reserved))),
+            ("peak_reserved_least", json!(row.map(|row| row.reserved_range[0]))),
+            ("peak_reserved_most", json!(row.map(|row| row.reserved_range[1]))),
+            ("roomy_peak_reserved", json!(row.map(|row| row.roomy_peak_reserved))),
+            ("requested_at_peak", json!(replay.map(|run| run.course.fullest_usage.requested))),
+            ("rounding", json!(waste.map(|waste| waste.rounding))),
+            ("holes", json!(waste.map(|waste| waste.holes))),
+            ("idle", json!(waste.map(|waste| waste.idle))),
+            ("min_capacity", json!(search.map(|search| search.capacity))),
+            ("capacities_tried", json!(search.map(|search| search.tried))),
+            ("every_capacity_tried", json!(search.map(|search| search.exhaustive))),
+            ("lower_bound", json!(bound)),
+            ("gap", json!(row.map(|row| row.gap(bound)))),
+            ("ooms", json!(replay.map(|run| run.ooms))),
+            ("refused_claims", json!(replay.map(|run| run.refused_claims))),
+            ("retries", json!(replay.map(|run| run.course.retries))),
+            ("driver_calls", json!(row.map(|row| row.driver_calls))),
+            ("driver_seconds", json!(row.map(|row| row.driver_time.as_secs_f64()))),
+            ("recorded_addresses", json!(row.map(|row| row.is_recorded))),
+            ("ends_in_oom", json!(self.ends_in_oom)),
+            ("error", json!(error)),
+        ]
     }
 }
 

@@ -124,11 +124,11 @@ impl Explanation {
     }
 
     /// Runs the job's own settings and the advised ones in full, for a page.
-    pub fn compare(&mut self) -> Result<(), CannotRun> {
+    pub fn compare(&mut self) {
         let advised = self.fixes.iter().filter_map(|fix| fix.predicted.as_ref());
         let policies = self.trials.first().into_iter().chain(advised).map(|trial| &trial.policy);
         let named = policies.map(|policy| (policy.to_string(), Contender::Policy(policy.clone())));
-        compare::run_all(self.comparison.as_mut_slice(), &[named.collect()], || {})
+        compare::run_all(self.comparison.as_mut_slice(), &[named.collect()], || {});
     }
 
     /// What came of the settings that are not advised, in a sentence.

@@ -1,6 +1,6 @@
 //! The allocator's memory at the failure, from a snapshot or a trace.
 
-use allocheck_harness::Replay;
+use allocheck_harness::{CannotRun, Replay};
 use allocheck_model::policy::Family;
 use allocheck_model::reference::sizes::{documented, pytorch};
 use allocheck_model::sim::CardUse;
@@ -104,7 +104,7 @@ impl Moment {
     fn of_trace(job: &Job) -> Result<Moment, ExplainError> {
         let trace = &job.trace;
         let recorded = recorded_failure(trace);
-        let course = sound(replay_alone(trace)?)?.course;
+        let course = sound(replay_alone(trace)?).map_err(CannotRun::from)?.course;
         let replay = replay_until(trace, course.last_oom.unwrap_or(course.fullest))?;
         let recorded = recorded.filter(|(done, _)| Some(*done) == course.last_oom);
         let card = replay.cards.iter().find(|(gpu, _)| *gpu == trace.setup.device.gpu);
@@ -164,7 +164,7 @@ impl Moment {
 }
 
 fn replay_until(trace: &Trace, done: usize) -> Result<Replay, ExplainError> {
-    Ok(sound(replay_alone(&first_ops(trace, done))?)?)
+    Ok(sound(replay_alone(&first_ops(trace, done))?).map_err(CannotRun::from)?)
 }
 
 /// How many ops are done at the last recorded failure, and its message.

@@ -55,8 +55,9 @@ fn comparison(comparison: &Comparison) -> Markup {
                 table.figures {
                     caption { "Sizes in MiB. Rounding, holes and idle are the waste at the peak." }
                     tr { @for heading in COLUMNS { th { (heading) } } }
-                    @for (cells, (_, row)) in comparison.cells().iter().zip(rows) {
-                        tr.best[is_best(row)].failed[row.replay.shortages() > 0] { @for cell in cells { td { (cell) } } }
+                    @for (index, cells) in comparison.cells().iter().enumerate() {
+                        @let row = rows.get(index).map(|(_, row)| row);
+                        tr.best[row.is_some_and(is_best)].failed[row.is_none_or(|row| row.replay.shortages() > 0)] { @for cell in cells { td { (cell) } } }
                     }
                 }
             }

@@ -4,6 +4,7 @@ mod history;
 mod ranges;
 mod read;
 mod reservations;
+mod source;
 mod start;
 mod state_name;
 mod write;
@@ -11,6 +12,7 @@ mod write;
 use allocheck_model::{Action, Address, Bytes, Policy, PoolId, Segment, Span, StreamId};
 use strum::{EnumString, IntoStaticStr, VariantArray};
 
+pub use source::Source;
 pub(crate) use state_name::StateName;
 pub use write::write;
 
@@ -36,6 +38,8 @@ pub struct Snapshot {
     pub entries: Vec<Entry>,
     /// The call stacks of both.
     pub stacks: Stacks,
+    /// What it was made from, if allocheck wrote it.
+    pub source: Option<Box<Source>>,
 }
 
 /// A block that is in use when the snapshot is taken.

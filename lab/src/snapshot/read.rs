@@ -13,7 +13,7 @@ use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use strum::VariantArray;
 
-use super::{Entry, Event, Snapshot, StateName, Tensor};
+use super::{Entry, Event, Snapshot, Source, StateName, Tensor, source};
 use crate::error::ReadError;
 use crate::gpus::choose_gpu;
 use crate::input::Input;
@@ -171,6 +171,12 @@ impl<'a> Reader<'a> {
         snapshot.entries = self.history(history);
         self.renumber(&mut snapshot)?;
         self.settings(heap.get(root, "allocator_settings"), &mut snapshot)?;
+        let source = heap.get(root, source::KEY);
+        if source != Value::NONE {
+            let source = Source::read(heap, source, self.length)?;
+            snapshot.policy = source.trace().setup.policy.clone().unwrap_or_default();
+            (snapshot.policy_note, snapshot.source) = (None, Some(source.into()));
+        }
         snapshot.stacks = std::mem::take(&mut self.stacks);
         Ok(snapshot)
     }

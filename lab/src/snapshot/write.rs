@@ -8,7 +8,7 @@ use allocheck_model::{
 use rustc_hash::FxHashMap;
 use strum::VariantArray;
 
-use super::{Entry, Event, StateName};
+use super::{Entry, Event, Source, StateName};
 use crate::job::{Job, StackId};
 use crate::pickle::Writer;
 use crate::what_if::allocator_for;
@@ -46,6 +46,7 @@ pub fn write(job: &Job) -> Result<Vec<u8>, CannotRun> {
                 out.text("expandable_segments").flag(policy.settings().expandable);
             });
             out.text("external_annotations").list(|_| {});
+            Source::write(out, trace, &log.ops_of_entries);
         });
     }))
 }
@@ -53,6 +54,7 @@ pub fn write(job: &Job) -> Result<Vec<u8>, CannotRun> {
 struct Log<'a> {
     job: &'a Job,
     entries: Vec<Entry>,
+    ops_of_entries: Vec<usize>,
     /// The `alloc` of each block that is live, by its id, and of each in use, by its address.
     live: FxHashMap<AllocId, Entry>,
     in_use: FxHashMap<Address, Entry>,
@@ -67,8 +69,18 @@ struct Log<'a> {
 
 impl<'a> Log<'a> {
     fn new(job: &'a Job) -> Log<'a> {
-        let (entries, live, in_use, pending, streams) = Default::default();
-        Log { job, entries, live, in_use, pending, order: None, streams, retries: None }
+        let (entries, ops_of_entries, live, in_use, pending, streams) = Default::default();
+        Log {
+            job,
+            entries,
+            ops_of_entries,
+            live,
+            in_use,
+            pending,
+            order: None,
+            streams,
+            retries: None,
+        }
     }
 
     fn note_start(&mut self, session: &Session) {
@@ -145,6 +157,7 @@ impl<'a> Log<'a> {
             }
             _ => {}
         }
+        self.ops_of_entries.resize(self.entries.len(), index);
     }
 
     fn note_calls(&mut self, session: &Session, stream: StreamId, stack: StackId) {

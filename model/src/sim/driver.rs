@@ -1,16 +1,17 @@
 //! The simulated driver's entry points: what each call checks, answers and logs.
 
-use super::{Call, EndlessCalls, Misuse, Region, SimDevice, StreamOp};
+use super::{Call, EndlessCalls, Heartbeat, Misuse, Region, SimDevice, StreamOp};
 use crate::{
     Action, Address, Bytes, Device, DriverCall, DriverError, Event, MemoryInfo, PageHandle,
-    PageHandles, Span, StreamId,
+    PageHandles, ShimReport, Span, StreamId,
 };
 
 /// The most driver calls that one op may make before it counts as endless.
 const CALLS_PER_OP: u32 = 20_000_000;
 
-/// How many more calls a refusal counts as. Mapping page by page takes many calls, but few refusals.
-const REFUSAL_WEIGHT: u32 = 100;
+/// How many more calls a futile one counts as: a refusal, or the free of what was just obtained. Mapping
+/// page by page takes many calls, but few of those.
+const FUTILE_WEIGHT: u32 = 100;
 
 /// What the driver's allocations are multiples of.
 const MALLOC_ALIGNMENT: Bytes = Bytes(512);
@@ -35,6 +36,9 @@ impl SimDevice {
             return self
                 .illegal(DriverError::InvalidValue, "an event that was never recorded".into());
         }
+        if Heartbeat::is_watched() && self.seen.events.insert(event.0) {
+            Heartbeat::beat();
+        }
         self.enter(call)
     }
 
@@ -46,11 +50,14 @@ impl SimDevice {
     fn log(&mut self, action: Action, span: Span) {
         DriverCall::log(&mut self.seen.calls, action, span);
         self.script.advance(action);
+        if action != Action::Refused {
+            Heartbeat::beat();
+        }
     }
 
     /// Passes on the result of a call for memory or addresses, and logs it if it is a refusal.
     fn obtained<T>(&mut self, size: Bytes, got: Result<T, DriverError>) -> Result<T, DriverError> {
-        self.seen.count += REFUSAL_WEIGHT * u32::from(got.is_err());
+        self.seen.count += FUTILE_WEIGHT * u32::from(got.is_err());
         got.inspect_err(|_| self.log(Action::Refused, Span::new(Address::NULL, size)))
     }
 
@@ -144,6 +151,9 @@ impl Device for SimDevice {
             return self.illegal(DriverError::InvalidValue, what);
         };
         self.enter(Call::Free)?;
+        if self.seen.calls.last() == Some(&DriverCall { action: Action::SegmentAlloc, span }) {
+            self.seen.count += FUTILE_WEIGHT;
+        }
         self.streams.finish_all();
         self.regions.remove(&address);
         self.malloced -= span.size;
@@ -214,7 +224,9 @@ impl Device for SimDevice {
     }
 
     fn record_event(&mut self, stream: StreamId) -> Result<Event, DriverError> {
-        self.enter(Call::RecordEvent).map(|()| self.streams.record(stream))
+        self.enter(Call::RecordEvent)?;
+        Heartbeat::beat();
+        Ok(self.streams.record(stream))
     }
 
     fn event_finished(&mut self, event: Event) -> Result<bool, DriverError> {
@@ -253,6 +265,15 @@ impl Device for SimDevice {
         self.script.dictate(answer);
     }
 
+    fn report(&mut self, report: ShimReport) {
+        match report {
+            ShimReport::Illegal(what) => {
+                _ = self.illegal::<()>(DriverError::InvalidValue, what.into());
+            }
+            ShimReport::AsyncFree => self.hides_stream_order = true,
+        }
+    }
+
     fn is_mapped(&mut self, span: Span) -> bool {
         self.backs(span)
     }
@@ -273,6 +294,7 @@ impl PageHandles for SimDevice {
             .and(self.script.dictated())
             .and_then(|_| self.ledger.charge(size));
         self.obtained(Bytes::ZERO, charged)?;
+        Heartbeat::beat();
         Ok(self.pages.create(size))
     }
 
@@ -283,6 +305,7 @@ impl PageHandles for SimDevice {
         }
         self.enter(Call::Release)?;
         self.ledger.refund(self.pages.release(handle));
+        Heartbeat::beat();
         Ok(())
     }
 
@@ -299,6 +322,7 @@ impl PageHandles for SimDevice {
         let entered = self.enter(Call::Map);
         self.obtained(Bytes::ZERO, entered)?;
         self.pages.map_handle(span, handle);
+        Heartbeat::beat();
         Ok(())
     }
 

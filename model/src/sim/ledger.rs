@@ -59,6 +59,11 @@ impl Ledger {
         Ledger { spec: spec.clone(), allocator, holders, taken_here }
     }
 
+    /// The device as it was before the first op.
+    pub fn spec(&self) -> &DeviceSpec {
+        &self.spec
+    }
+
     /// What nobody holds on the allocator's card.
     pub fn free(&self) -> Bytes {
         self.spec.capacity - self.taken_here - self.allocator

@@ -7,6 +7,7 @@
 mod addresses;
 mod driver;
 mod faults;
+mod heartbeat;
 mod ledger;
 mod pages;
 mod script;
@@ -14,9 +15,10 @@ mod spec;
 mod streams;
 mod work;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use faults::{Call, Refusal};
+pub use heartbeat::Heartbeat;
 pub use ledger::{CardUse, Holder, Ledger};
 pub use spec::{AddressOrder, DeviceSpec};
 pub use streams::{StreamOp, Streams};
@@ -46,6 +48,7 @@ pub struct SimDevice {
     faults: Faults,
     script: Script,
     seen: Seen,
+    hides_stream_order: bool,
 }
 
 /// What the device saw during one op.
@@ -58,6 +61,8 @@ pub struct Seen {
     /// Whether a call was refused on purpose.
     pub injected: bool,
     count: u32,
+    /// The events that were asked about or waited for, if a heartbeat is watched.
+    events: BTreeSet<u64>,
 }
 
 /// A wrong use of the driver.
@@ -101,6 +106,7 @@ impl SimDevice {
             faults: Faults::default(),
             script: Script::new(spec.recorded_grants_only),
             seen: Seen::default(),
+            hides_stream_order: false,
         }
     }
 
@@ -110,6 +116,14 @@ impl SimDevice {
         self.seen.calls.clear();
         (self.seen.misuse, self.seen.injected, self.seen.count) = (None, false, 0);
         self.script.clear();
+        if !self.seen.events.is_empty() {
+            self.seen.events.clear();
+        }
+    }
+
+    /// Whether a call has finished streams that a real driver would have left running.
+    pub fn hides_stream_order(&self) -> bool {
+        self.hides_stream_order
     }
 
     /// What was seen since [`begin_op`](Self::begin_op).

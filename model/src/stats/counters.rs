@@ -83,6 +83,12 @@ impl Counters {
         self.known == 0
     }
 
+    /// Whether there is a counter that both keep.
+    #[inline]
+    pub fn shares_one_with(&self, other: &Counters) -> bool {
+        self.known & other.known != 0
+    }
+
     /// Each counter that is kept, with its value.
     pub fn iter(&self) -> impl Iterator<Item = (Counter, u64)> {
         Counter::ALL.iter().filter_map(|&counter| Some((counter, self.get(counter)?)))

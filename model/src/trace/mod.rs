@@ -19,7 +19,8 @@ pub use what_if::PACKED_PAGE;
 use crate::policy::Policy;
 use crate::sim::{DeviceSpec, Holder, Refusal, StreamOp};
 use crate::{
-    AllocId, Block, BlockState, Bytes, Home, PoolId, PoolOptions, Request, Segment, Span, StreamId,
+    AllocId, Block, BlockState, Bytes, Contract, Home, PoolId, PoolOptions, Request, Segment, Span,
+    StreamId,
 };
 
 /// The newest version of the text format.
@@ -94,6 +95,8 @@ pub struct Setup {
     pub policy: Option<Policy>,
     /// The most that the process may reserve. It overrides a fraction in the settings.
     pub limit: Option<Bytes>,
+    /// What the subject is spared.
+    pub contract: Contract,
     /// The device.
     pub device: DeviceSpec,
     /// What the allocator already holds.
@@ -211,6 +214,19 @@ impl Trace {
     /// Appends what should hold after the ops so far.
     pub fn expect(&mut self, what: Expect, line: u32) {
         self.expectations.push(Expectation { after: self.ops.len(), line, what });
+    }
+}
+
+/// A setup travels as a trace with no ops.
+impl Serialize for Setup {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Trace::new(self.clone(), Vec::new()).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Setup {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Setup, D::Error> {
+        Trace::deserialize(deserializer).map(|trace| trace.setup)
     }
 }
 

@@ -38,9 +38,10 @@ impl TraceError {
     }
 }
 
-const HEADERS: [&str; 16] = [
+const HEADERS: [&str; 17] = [
     "format",
     "policy",
+    "contract",
     "capacity",
     "limit",
     "reserve",
@@ -243,6 +244,7 @@ impl Parser {
                 version => return Err(format!("format {version} needs a newer allocheck")),
             },
             "policy" => setup.policy = Some(words.rest().parse().map_err(|e| format!("{e}"))?),
+            "contract" => setup.contract = words.rest().parse()?,
             "capacity" => setup.device.capacity = device_size(words)?,
             "reserve" => setup.device.reserve = device_size(words)?,
             "context" => setup.device.context = device_size(words)?,

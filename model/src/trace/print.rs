@@ -6,7 +6,7 @@ use super::expect::segment_head;
 use super::words::quoted;
 use super::{FORMAT_VERSION, Op, Setup, Trace};
 use crate::sim::{Call, DeviceSpec, Holder, Refusal};
-use crate::{AllocId, BlockState, PoolId};
+use crate::{AllocId, BlockState, Contract, PoolId};
 
 impl Trace {
     /// What the trace calls an allocation.
@@ -68,10 +68,11 @@ impl Trace {
 
     /// The lines that come before the first op. Defaults are left out.
     pub fn header(&self) -> Vec<String> {
-        let Setup { policy, limit, device, start } = &self.setup;
+        let Setup { policy, limit, contract, device, start } = &self.setup;
         let usual = DeviceSpec::default();
         let settings = [
             policy.as_ref().map(|policy| format!("policy {policy}")),
+            (*contract != Contract::default()).then(|| format!("contract {contract}")),
             (device.capacity != usual.capacity).then(|| format!("capacity {}", device.capacity)),
             limit.map(|limit| format!("limit {limit}")),
             (device.reserve != usual.reserve).then(|| format!("reserve {}", device.reserve)),

@@ -107,7 +107,7 @@ impl Search<'_> {
         let key = session.violation().is_none().then(|| state.key(&session));
         if let Some(violation) = session.finish().violation {
             let trace = Trace::new(self.setup.clone(), path);
-            return Err(Box::new(Failure { violation, trace, minimal: true }));
+            return Err(Box::new(Failure { minimal: true, ..Failure::new(violation, trace) }));
         }
         if key.is_some_and(|key| self.seen.insert(key)) && !self.is_last_depth {
             self.frontier.push((path, state.ops_on_blocks()));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allocheck_harness::{CannotRun, Reached, Session};
+use allocheck_harness::{CannotRun, Factory, Reached, Session};
 use allocheck_impls::{Basic, Fast};
 use allocheck_model::{AllocId, Op, PoolId, Setup};
 use serde::Serialize;
@@ -23,7 +23,7 @@ pub enum OpKind {
     Merge,
     /// Any op in which the subject asked the driver for memory, or gave it some.
     Miss,
-    /// A use on another stream, or a flush that released nothing.
+    /// A use on another stream, or an op that names no block and releases nothing.
     Other,
 }
 
@@ -56,15 +56,20 @@ pub struct Detail {
     pub refused: u64,
 }
 
-/// What each step of two passes does under the policy. Every subject gets these labels, so that the same
+/// What each of the first `count` steps does under the policy. Every subject gets these labels, so that the same
 /// ops are compared; only a miss is a subject's own.
-pub(super) fn kinds(setup: &Setup, workload: &Workload) -> Result<Vec<OpKind>, CannotRun> {
+pub(super) fn kinds(
+    setup: &Setup,
+    workload: &Workload,
+    count: usize,
+) -> Result<Vec<OpKind>, CannotRun> {
     let unclaimed = Setup { policy: None, ..setup.clone() };
-    let mut session =
-        Session::start(&|_, _| Box::new(Fast::<Basic>::new(setup)), &unclaimed, usize::MAX)?;
+    let new: &Factory = &|_, _| Box::new(Fast::<Basic>::new(setup));
+    let mut session = Session::start(new, &unclaimed, usize::MAX)?;
     let mut run = |step: &Step| {
         let cuts = |session: &Session| {
-            session.reached().count(Reached::Splits) + session.reached().count(Reached::Merges)
+            let reach = &session.run().reach;
+            reach.count(Reached::Splits) + reach.count(Reached::Merges)
         };
         let (id, request, before) = (AllocId(step.slot), step.request(), cuts(&session));
         let (op, kinds) = match step.verb {
@@ -73,13 +78,13 @@ pub(super) fn kinds(setup: &Setup, workload: &Workload) -> Result<Vec<OpKind>, C
             }
             Verb::Free => (Op::Free(id), [OpKind::Free, OpKind::Merge]),
             Verb::Use => (Op::Use(id, request.stream), [OpKind::Other; 2]),
-            Verb::EmptyCache => (Op::EmptyCache(None), [OpKind::Other; 2]),
+            Verb::Other => (workload.others[step.size as usize].clone(), [OpKind::Other; 2]),
         };
         session.apply(&op);
         kinds[usize::from(cuts(&session) > before)]
     };
     workload.fill.iter().for_each(|step| _ = run(step));
-    Ok(workload.steps.iter().chain(&workload.steps).map(run).collect())
+    Ok(workload.steps.iter().cycle().take(count).map(run).collect())
 }
 
 impl Detail {

@@ -5,13 +5,17 @@
 
 mod journal;
 mod known;
+mod own_time;
 mod supervisor;
+mod watchdog;
 mod wire;
 mod workers;
 
+use std::time::Duration;
+
 use allocheck_foreign::peers::{self, Bridge, Source};
 use allocheck_foreign::{Library, LibraryFile, LoadError, Program, exit, stand_in};
-use allocheck_harness::{Budget, CannotRun, InProcess, Plan};
+use allocheck_harness::{Budget, CannotRun, InProcess, Limits, Plan};
 use allocheck_model::policy::Family;
 use allocheck_model::{Device, Policy, Setup};
 use serde::{Deserialize, Serialize};
@@ -19,7 +23,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use supervisor::serve;
 
 use crate::subjects::{Peer, card};
-use crate::task::Local;
+use crate::task::{Local, Task};
 use crate::{Loaded, Options, SubjectName, timing};
 
 /// What a worker is to run.
@@ -34,6 +38,20 @@ enum Foreign {
 
 /// A subject, and the card that it is on.
 type Assignment = (Foreign, Option<u32>);
+
+/// What a worker is told once it is ready.
+#[derive(Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "there is one at a time")]
+enum Order<'a> {
+    Run(Limits, Task<'a>),
+    /// Ends the running case. An op that is under way is waited for, for up to `grace`.
+    Stop {
+        grace: Duration,
+    },
+}
+
+/// What PyTorch may ask of a pluggable allocator, and no case does.
+const NOT_COVERED: &[&str] = &["requests for a second GPU", "a free of the null pointer"];
 
 fn cannot_run(error: LoadError) -> CannotRun {
     CannotRun(error.0)
@@ -60,7 +78,7 @@ pub(crate) fn load(
             LibraryFile::read(&bridge.path, None).and_then(|file| file.with_names_in(&bridge.peer));
         file.map(Foreign::Bridge).map_err(cannot_run)
     };
-    let mut known = None;
+    let mut release = None;
     let (foreign, plan) = match name {
         SubjectName::Library(path, functions) => {
             let file = LibraryFile::read(path, functions.clone()).map_err(cannot_run)?;
@@ -73,7 +91,7 @@ pub(crate) fn load(
         SubjectName::Torch(peer) => {
             let bridge = peers::torch(&peer.into()).map_err(cannot_run)?;
             let family: Option<Family> = format!("pytorch@{}", bridge.version).parse().ok();
-            known = Some(known::of(format!("torch@{}", bridge.version)));
+            release = Some(format!("torch@{}", bridge.version));
             (
                 bridged(&bridge)?,
                 Plan { reconfigure: true, ..Plan::claiming(family.map(Policy::plain)) },
@@ -81,7 +99,7 @@ pub(crate) fn load(
         }
         SubjectName::Rmm(peer) => {
             let bridge = peers::rmm(&peer.into()).map_err(cannot_run)?;
-            known = Some(known::of(format!("rmm@{}", bridge.version)));
+            release = Some(format!("rmm@{}", bridge.version));
             (bridged(&bridge)?, fixed)
         }
         _ => unreachable!("the other subjects run in this process"),
@@ -90,11 +108,11 @@ pub(crate) fn load(
     let budget = Budget::Cases(if matches!(foreign, Foreign::Program(_)) { 1_600 } else { 6_000 });
     let loaded = match options.in_process {
         true => Loaded::new(foreign.prepare(gpu)?, plan, options),
-        false => {
-            Loaded::new(workers::Workers::start((foreign, gpu), options.timeout)?, plan, options)
-        }
+        false => Loaded::new(workers::Workers::start((foreign, gpu))?, plan, options),
     };
-    Ok(Loaded { budget, known: known.unwrap_or(loaded.known), ..loaded })
+    let not_covered = if matches!(name, SubjectName::Library(..)) { NOT_COVERED } else { &[] };
+    let known = release.map(|release| known::of(&release, loaded.subject.clone()));
+    Ok(Loaded { budget, not_covered, known: known.unwrap_or(loaded.known), ..loaded })
 }
 
 impl Foreign {
@@ -108,6 +126,7 @@ impl Foreign {
         Ok(card::on_card(self.allocators()?, gpu))
     }
 
+    #[allow(unsafe_code, reason = "running foreign code is the point")]
     fn allocators(self) -> Result<Local, CannotRun> {
         let (file, loaded) = match self {
             Foreign::Program(command) => {
@@ -122,19 +141,21 @@ impl Foreign {
             }
             Foreign::Bridge(file) => {
                 stand_in::install(&file.cuda_names).map_err(cannot_run)?;
-                let library = Library::open_for_forks(&file).map_err(cannot_run)?;
+                // SAFETY: this process is a worker, or the user has asked for it to be at risk.
+                let library = unsafe { Library::open_for_forks(&file) }.map_err(cannot_run)?;
                 (file, Some(library))
             }
         };
         let open = move |setup: &Setup, device: &mut dyn Device| {
-            let library =
-                loaded.map_or_else(|| stand_in::lend(device, || Library::open(&file)), Ok);
+            // SAFETY: as above.
+            let open_now = || unsafe { Library::open(&file) };
+            let library = loaded.map_or_else(|| stand_in::lend(device, open_now), Ok);
             library.unwrap_or_else(|error| exit::cannot_run(error)).configured(setup, device)
         };
         let open_for_timing = open.clone();
         let hot_paths = move |setup: &Setup, mut device: timing::SharedDevice| {
             stand_in::keep(Box::new(device.clone()));
-            timing::hot_path(open_for_timing(setup, &mut device), device)
+            timing::hot_path(open_for_timing(setup, &mut device), setup, device)
         };
         Ok(Local { allocators: InProcess::new(open), hot_paths: Some(Box::new(hot_paths)) })
     }

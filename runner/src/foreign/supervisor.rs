@@ -8,8 +8,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use allocheck_foreign::{exit, pulse};
-use allocheck_harness::{CannotRun, Check, Run, Violation, generate};
+use allocheck_foreign::exit;
+use allocheck_harness::{CannotRun, Check, Cut, Limits, Stage, Violation, generate};
 use allocheck_model::Trace;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -20,20 +20,13 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, fork, setpgid};
 
 use super::journal::Journal;
-use super::{Assignment, wire};
+use super::own_time::OwnTime;
+use super::watchdog::{Alarm, Sight, Watchdog};
+use super::{Assignment, Order, wire};
 use crate::task::{Local, Reply, Task};
 
 /// How often a case is looked at, in milliseconds.
 const TICK: u8 = 25;
-
-/// How long a subject may take to load and start.
-const TIMEOUT_AT_THE_START: Duration = Duration::from_secs(30);
-
-/// How long a benchmark may go without a sign of life, since its loop gives none.
-const TIMEOUT_WHILE_TIMING: Duration = Duration::from_secs(300);
-
-/// A generated case that is still making progress after this long is given up, with no verdict.
-const LONGEST_CASE: Duration = Duration::from_secs(30);
 
 /// The subject's standard error is dropped when it grows past this.
 const MOST_CHATTER: u64 = 8 << 20;
@@ -42,8 +35,7 @@ const MOST_CHATTER: u64 = 8 << 20;
 enum End {
     Replied(Vec<u8>),
     Died(WaitStatus),
-    Stuck(Duration),
-    TooSlow,
+    Killed(Alarm),
 }
 
 struct Supervisor {
@@ -75,7 +67,10 @@ pub(crate) fn serve() -> io::Result<()> {
 
 impl Supervisor {
     fn serve_one(&self) -> io::Result<()> {
-        let (timeout, task): (Duration, Task) = wire::decode(&wire::receive(&self.socket)?)?;
+        // An order to stop may have crossed the reply of the case that it was for.
+        let Order::Run(limits, task) = wire::decode(&wire::receive(&self.socket)?)? else {
+            return Ok(());
+        };
         self.journal.clear();
         self.chatter.set_len(0)?;
         let (results, writer) = io::pipe()?;
@@ -87,7 +82,7 @@ impl Supervisor {
         drop(writer);
         // Both sides do this, so that the group exists whichever runs first.
         let _ = setpgid(child, child);
-        let end = self.watch(child, &task, timeout, results);
+        let end = self.watch(child, limits, results);
         let _ = (killpg(child, Signal::SIGKILL), waitpid(child, None));
         match end? {
             End::Replied(reply) => wire::send(&self.socket, &reply),
@@ -103,51 +98,56 @@ impl Supervisor {
         #[allow(unsafe_code, reason = "Rust's own handler would hide a fault in the guard page")]
         // SAFETY: it installs no handler.
         let _ = unsafe { signal(Signal::SIGSEGV, SigHandler::SigDfl) };
-        pulse::report_to(&self.journal.pulse);
-        let reply = self.local.perform_watched(task, &mut |step, op| self.journal.note(step, op));
+        self.journal.heartbeat.install();
+        let reply = self.local.perform_watched(task, &mut self.journal.writer());
         exit::now(i32::from(wire::send(results, &wire::encode(&reply)).is_err()))
     }
 
-    fn watch(
-        &self,
-        case: Pid,
-        task: &Task,
-        timeout: Duration,
-        mut results: impl Read + AsFd,
-    ) -> io::Result<End> {
-        let started = Instant::now();
-        let (mut pulse, mut last_beat) = (0, started);
-        let death =
-            |flags| waitid(Id::Pid(case), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | flags);
+    fn watch(&self, case: Pid, limits: Limits, mut results: impl Read + AsFd) -> io::Result<End> {
+        let (started, mut own_time) = (Instant::now(), OwnTime::of(case));
+        let mut watchdog = Watchdog::new(limits);
+        // The subject may close the pipe and live on, or leave it open in a child of its own and die.
+        let mut pipe_is_open = true;
         loop {
             let mut events =
-                [results.as_fd(), self.socket.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            poll(&mut events, TICK)?;
-            match events.map(|event| event.any().unwrap_or(true)) {
-                [_, true] => return Err(io::ErrorKind::UnexpectedEof.into()),
-                [true, _] => {
-                    let reply = wire::receive(&mut results).map(End::Replied);
-                    return reply.or_else(|_| Ok(End::Died(death(WaitPidFlag::empty())?)));
+                [self.socket.as_fd(), results.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let (count, wait) = if pipe_is_open { (2, TICK) } else { (1, 1) };
+            let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::WNOHANG;
+            // Asked first, so that a reply that was written just before the end is not missed.
+            let status = waitid(Id::Pid(case), flags)?;
+            poll(&mut events[..count], wait)?;
+            let [has_order, has_reply] = events.map(|event| event.any().unwrap_or(true));
+            if has_reply {
+                match wire::receive(&mut results) {
+                    Ok(reply) => return Ok(End::Replied(reply)),
+                    Err(_) => pipe_is_open = false,
                 }
-                _ => {}
+            }
+            if status != WaitStatus::StillAlive {
+                return Ok(End::Died(status));
             }
             if self.chatter.metadata()?.len() > MOST_CHATTER {
                 self.chatter.set_len(0)?;
             }
-            if std::mem::replace(&mut pulse, self.journal.pulse.load(Relaxed)) != pulse {
-                last_beat = Instant::now();
-            }
-            let timeout = match task {
-                Task::Time(_) => TIMEOUT_WHILE_TIMING,
-                _ if pulse == 0 => TIMEOUT_AT_THE_START.max(timeout),
-                _ => timeout,
+            let heartbeat = &self.journal.heartbeat;
+            let sight = Sight {
+                own_time: own_time.read(),
+                wall_time: started.elapsed(),
+                beats: heartbeat.beats.load(Relaxed),
+                ops: heartbeat.ops.load(Relaxed),
+                is_in_subject: heartbeat.calls_open.load(Relaxed) > 0,
+                is_starting: self.journal.position().1 == Stage::Start,
             };
-            if last_beat.elapsed() > timeout {
-                return Ok(End::Stuck(timeout));
+            if let Some(alarm) = watchdog.look(sight) {
+                return Ok(End::Killed(alarm));
             }
-            let is_alive = last_beat.elapsed() < Duration::from_millis(2 * u64::from(TICK));
-            if matches!(task, Task::Explore(..)) && started.elapsed() > LONGEST_CASE && is_alive {
-                return Ok(End::TooSlow);
+            if has_order {
+                match wire::decode(&wire::receive(&self.socket)?)? {
+                    Order::Stop { grace } if grace > Duration::ZERO => {
+                        watchdog.stop_by(sight.wall_time + grace);
+                    }
+                    _ => return Ok(End::Killed(Alarm::Cut(Cut::Stopped))),
+                }
             }
         }
     }
@@ -175,40 +175,53 @@ impl Supervisor {
     }
 
     fn post_mortem(&self, task: &Task, end: End) -> Result<Reply, CannotRun> {
-        let (step, mut words) = (self.journal.step.load(Relaxed), self.last_words());
-        let mut run = Run { ops: step as u64, ..Run::default() };
+        let ((mut run, ops), mut words) = (self.journal.read(), self.last_words());
         let lacks_a_symbol = words.last().is_some_and(|line| line.contains("undefined symbol"));
-        let (check, what) = match end {
+        // Each with whether the machine's load can be the cause.
+        let death = match end {
             End::Died(WaitStatus::Exited(_, status))
                 if status == exit::CANNOT_RUN || lacks_a_symbol =>
             {
-                words.reverse();
-                return Err(CannotRun(words.join("\n  after: ")));
+                if run.violation.is_none() {
+                    words.reverse();
+                    return Err(CannotRun(words.join("\n  after: ")));
+                }
+                None
             }
             End::Died(WaitStatus::Exited(_, exit::ENDLESS_CALLS)) => {
-                (Check::Hang, "one op keeps calling the driver".into())
+                Some((Check::Hang, "one op keeps calling the driver".into(), false))
             }
             End::Died(WaitStatus::Exited(_, status)) => {
-                (Check::Crash, format!("it exited with status {status}"))
+                Some((Check::Crash, format!("it exited with status {status}"), false))
             }
-            End::Died(WaitStatus::Signaled(_, signal, _)) => {
-                (Check::Crash, format!("it was killed by {signal}"))
+            End::Died(WaitStatus::Signaled(_, signal, _)) => Some((
+                Check::Crash,
+                format!("it was killed by {signal}"),
+                signal == Signal::SIGKILL,
+            )),
+            End::Killed(Alarm::Hang(timeout)) => {
+                Some((Check::Hang, format!("one op made no progress for {timeout:?}"), true))
             }
-            End::Stuck(timeout) => (Check::Hang, format!("one op took more than {timeout:?}")),
-            _ => {
-                run.reach.cut_short = 1;
-                return Ok(Reply::Run(run.into()));
+            End::Killed(Alarm::Cut(cut)) => {
+                run.cut = Some(cut);
+                None
             }
+            End::Died(_) | End::Replied(_) => unreachable!("only an exit is waited for"),
         };
-        words.insert(0, what);
-        let step = if let Task::Threaded(trace, _) = task {
-            trace.ops.len().saturating_sub(1)
-        } else {
-            step
-        };
-        run.violation = Some(Violation { step, ..*check.broken(words.join("\n    ")) });
-        if let Task::Explore(plan, tape) = task {
-            run.trace = Some(Trace::new(generate::setup_of(plan, tape), self.journal.ops()));
+        if let Some((check, what, may_be_load)) = death {
+            words.insert(0, what);
+            let (step, stage) = self.journal.position();
+            run.worsen(Violation {
+                step,
+                stage,
+                may_be_load,
+                ..*check.broken(words.join("\n    "))
+            });
+        }
+        if let Task::Explore(plan, tape) = task
+            && (run.violation.is_some() || !run.findings.is_empty())
+        {
+            run.trace = Some(Trace::new(generate::setup_of(plan, tape), ops));
         }
         Ok(Reply::Run(run.into()))
     }

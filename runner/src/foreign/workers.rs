@@ -1,30 +1,27 @@
 //! The workers of one subject, as the main process sees them.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use allocheck_harness::{CannotRun, Check};
-use serde::Serialize;
+use allocheck_harness::{Bounds, CannotRun};
+use nix::poll::{PollFd, PollFlags, poll};
 use serde::de::DeserializeOwned;
 
-use super::{Assignment, wire};
+use super::{Assignment, Order, wire};
 use crate::WORKER_ARGUMENT;
 use crate::task::{Host, Reply, Task};
 
-/// Once a subject has hung, an op gets this share of the usual timeout, or shrinking would take all day.
-const TIMEOUT_CUT: u32 = 20;
+/// How often the bounds of a running task are looked at, in milliseconds.
+const TICK: u8 = 20;
 
 /// As many workers as there have been tasks at once.
 pub(super) struct Workers {
     assignment: Assignment,
-    timeout: Duration,
-    has_hung: AtomicBool,
     idle: Mutex<Vec<Worker>>,
 }
 
@@ -53,14 +50,29 @@ impl Worker {
         };
         let worker =
             spawn().map_err(|error| CannotRun(format!("cannot start a worker: {error}")))?;
-        worker.ask(assignment).map(|()| worker)
+        worker.ask(&wire::encode(assignment), Bounds::default()).map(|()| worker)
     }
 
-    fn ask<T: DeserializeOwned>(&self, question: &impl Serialize) -> Result<T, CannotRun> {
-        let answer = wire::send(&self.socket, &wire::encode(question))
-            .and_then(|()| wire::receive(&self.socket));
-        let answer = answer.and_then(|bytes| wire::decode(&bytes));
+    fn ask<T: DeserializeOwned>(&self, question: &[u8], bounds: Bounds) -> Result<T, CannotRun> {
+        let answer = wire::send(&self.socket, question)
+            .and_then(|()| self.wait_for_answer(bounds))
+            .and_then(|()| wire::decode(&wire::receive(&self.socket)?));
         answer.map_err(|error| CannotRun(format!("a worker was lost: {error}")))?
+    }
+
+    /// Has the worker stop its case when the bounds expire, and at once if the case is called off.
+    fn wait_for_answer(&self, bounds: Bounds) -> io::Result<()> {
+        let mut ordered = None;
+        loop {
+            match poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], TICK) {
+                Ok(0) | Err(nix::Error::EINTR) => {}
+                ready => return ready.map(drop).map_err(io::Error::from),
+            }
+            let grace = if bounds.is_called_off() { Duration::ZERO } else { bounds.grace };
+            if bounds.have_expired() && ordered.replace(grace) != Some(grace) {
+                wire::send(&self.socket, &wire::encode(&Order::Stop { grace }))?;
+            }
+        }
     }
 }
 
@@ -73,23 +85,18 @@ impl Drop for Worker {
 
 impl Workers {
     /// Starts the first worker, so that a subject that cannot be loaded is found out at once.
-    pub fn start(assignment: Assignment, timeout: Duration) -> Result<Workers, CannotRun> {
+    pub fn start(assignment: Assignment) -> Result<Workers, CannotRun> {
         let idle = Mutex::new(vec![Worker::start(&assignment)?]);
-        Ok(Workers { assignment, timeout, has_hung: AtomicBool::new(false), idle })
+        Ok(Workers { assignment, idle })
     }
 }
 
 impl Host for Workers {
-    fn perform(&self, task: &Task) -> Result<Reply, CannotRun> {
+    fn perform(&self, task: Task, bounds: Bounds) -> Result<Reply, CannotRun> {
         let idle = || self.idle.lock().expect("nothing panics with the list in hand");
         let worker = idle().pop();
         let worker = worker.map_or_else(|| Worker::start(&self.assignment), Ok)?;
-        let is_shrinking_a_hang = matches!(task, Task::Replay(_)) && self.has_hung.load(Relaxed);
-        let timeout = self.timeout / if is_shrinking_a_hang { TIMEOUT_CUT } else { 1 };
-        let reply = worker.ask(&(timeout, task))?;
-        if let (Task::Explore(..), Reply::Run(run)) = (task, &reply) {
-            self.has_hung.fetch_or(run.violation_of(Check::Hang).is_some(), Relaxed);
-        }
+        let reply = worker.ask(&wire::encode(&Order::Run(bounds.limits, task)), bounds)?;
         idle().push(worker);
         Ok(reply)
     }

@@ -2,25 +2,31 @@
 //! question.
 
 mod difference;
+mod memory;
+mod speed;
 mod summary;
 
-use std::time::Duration;
+use allocheck_harness::{
+    Bounds, Campaign, CannotRun, Cut, Failure, Judgement, Replay, Subject, Verdict,
+};
+use allocheck_model::{Contract, Policy, Trace};
 
-use allocheck_harness::{CannotRun, Failure, Replay};
-use allocheck_model::{Bytes, Policy, Trace};
-use serde::Serialize;
-
+pub use memory::MemoryRow;
+pub use speed::SpeedRow;
 pub use summary::markdown;
 
 use crate::Loaded;
-use crate::bench::{Race, Times};
+use crate::check::Checked;
 use crate::timing::Workload;
 
 /// The search for a difference gets one case for this many of the campaign's.
 const DIFFERENCE_SHARE: u64 = 8;
 
-/// The standard workloads that are quick enough to time on any subject.
-const TIMED: [&str; 2] = ["same-size", "live-1k"];
+/// The workloads that are timed on every gate.
+const TIMED: [&str; 4] = ["same-size", "live-1k", "streams", "live-100k"];
+
+/// What the two sides are called in reasons.
+const SIDES: [&str; 2] = ["the old side", "the new side"];
 
 /// One side of the gate.
 pub struct Side<'a> {
@@ -30,17 +36,6 @@ pub struct Side<'a> {
     pub loaded: &'a Loaded,
     /// The policy that it runs under.
     pub policy: Option<Policy>,
-}
-
-impl Side<'_> {
-    /// The trace under this side's policy, with the trace's settings if it has them.
-    fn own_version_of(&self, trace: &Trace) -> Trace {
-        let mut own = trace.clone();
-        own.forget_answers();
-        own.setup.policy = self.loaded.policy_in(&trace.setup, self.policy.as_ref());
-        own.setup.limit = own.setup.limit.filter(|_| self.loaded.plan.limits);
-        own
-    }
 }
 
 /// What the gate lets through.
@@ -54,45 +49,35 @@ pub struct Thresholds {
     pub same_placement: bool,
 }
 
-/// The two sides on one trace.
-#[derive(Clone, Debug, Serialize)]
-pub struct MemoryRow {
-    /// The trace's name.
-    pub trace: String,
-    /// Peak reserved, old and new. A side that broke a check has no figures.
-    pub peak_reserved: [Option<Bytes>; 2],
-    /// How often a request, a library or another process went without memory, old and new.
-    pub ooms: [Option<u64>; 2],
-    /// The check that the new side broke on it, unless that is a listed fault.
-    pub violation: Option<String>,
-}
-
-/// The two sides on one workload.
-#[derive(Clone, Debug, Serialize)]
-pub struct SpeedRow {
-    /// The workload's name.
-    pub workload: String,
-    /// The median time of an op, old and new.
-    pub ns_per_op: [f64; 2],
-    /// New over old: the median of the rounds.
-    pub ratio: f64,
-    /// The least that the ratio can be, given the noise.
-    pub ratio_at_least: f64,
-}
-
 /// All that the gate measured.
 #[derive(Debug, Default)]
 pub struct Measured {
-    /// The checks that the new side failed.
-    pub failures: Vec<Failure>,
+    /// What it all comes to, the new side's checks included.
+    pub judgement: Judgement,
     /// The shortest trace that was found on which the sides differ.
     pub difference: Option<Failure>,
+    /// A check that the new side broke in the search for a difference, and not in its campaign.
+    pub stray: Option<Failure>,
     /// Memory, by trace.
     pub memory: Vec<MemoryRow>,
     /// Speed, by workload.
     pub speed: Vec<SpeedRow>,
-    /// The workloads that only the new side gets through.
+    /// The workloads that could not be timed on both sides.
     pub untimed: Vec<String>,
+    /// What was not compared, and why.
+    pub skipped: Vec<String>,
+    /// Set once a side has been too slow or the gate interrupted. Nothing more is then run.
+    has_stopped: bool,
+}
+
+impl Measured {
+    fn stop(&mut self, cut: Cut, side: usize, what: &str) {
+        let mut judgement = Judgement::default();
+        judgement.add_cut(cut, what);
+        self.judgement.absorb(Some(SIDES[side]), judgement);
+        self.skipped.push(format!("all from {what} on"));
+        self.has_stopped = true;
+    }
 }
 
 /// The comparison of two subjects.
@@ -101,135 +86,94 @@ pub struct Gate<'a> {
     pub sides: [Side<'a>; 2],
     /// What is let through.
     pub thresholds: Thresholds,
-    /// The user's traces, by name, which memory and speed are compared on.
+    /// What both sides are spared.
+    pub contract: Contract,
+    /// The user's traces, by name, which memory, placement and speed are compared on.
     pub traces: Vec<(String, Trace)>,
-    /// More of them, for memory alone.
+    /// More of them, for memory and placement alone.
     pub built_in: Vec<(String, Trace)>,
-    /// Is told what comes next, and ends the gate if it gives an error.
-    pub before_step: &'a dyn Fn(&str) -> Result<(), CannotRun>,
+    /// What can end any one run early.
+    pub bounds: Bounds<'a>,
+    /// Is told what comes next.
+    pub before_step: &'a dyn Fn(&str),
 }
 
 impl Gate<'_> {
-    /// Compares the sides, once the new one has had its campaign of `cases` cases.
-    pub fn measure(
-        &self,
-        failures: Vec<Failure>,
-        seed: u64,
-        cases: u64,
-    ) -> Result<Measured, CannotRun> {
-        let cases = (cases / DIFFERENCE_SHARE).clamp(200, 2_000);
-        let difference = difference::shortest(self, seed, cases)?;
-        let mut measured = Measured { failures, difference, ..Measured::default() };
+    /// Compares the sides, once the new one has had its campaign.
+    pub fn measure(&self, checked: &Checked) -> Measured {
+        let mut measured = Measured { judgement: checked.judgement.clone(), ..Measured::default() };
+        // What has been found so far still stands.
+        if let Err(error) = self.compare(&mut measured, checked) {
+            measured.judgement.doubt(format!("the comparison could not be finished: {error}"));
+            measured.skipped.push(format!("the rest of the comparison: {error}"));
+        }
+        measured
+    }
+
+    fn compare(&self, measured: &mut Measured, checked: &Checked) -> Result<(), CannotRun> {
+        if checked.report.was_interrupted || checked.report.stopped_for_slowness() {
+            measured.skipped.push("the comparison, since the checks did not finish".into());
+            return Ok(());
+        }
+        let cases = (checked.report.cases / DIFFERENCE_SHARE).clamp(200, 2_000);
+        self.search_for_difference(measured, checked.seed, cases)?;
         for (name, trace) in self.traces.iter().chain(&self.built_in) {
-            (self.before_step)(&format!("memory on {name}"))?;
-            measured.memory.push(memory(&self.sides, name, trace)?);
-        }
-        if !measured.failures.is_empty()
-            || measured.memory.iter().any(|row| row.violation.is_some())
-        {
-            return Ok(measured);
-        }
-        let standard = TIMED.into_iter().filter_map(Workload::named);
-        let own = self
-            .traces
-            .iter()
-            .filter_map(|(name, trace)| Workload::from_trace(name, trace.clone()));
-        for workload in standard.chain(own) {
-            (self.before_step)(&format!("speed on {}", workload.name))?;
-            match speed(&self.sides, &workload, self.thresholds) {
-                Ok(row) => measured.speed.push(row),
-                // The change may be the very one that mends the old side.
-                Err(_) => {
-                    time(&self.sides[1..], &workload, 1)?;
-                    measured.untimed.push(workload.name);
-                }
+            if !measured.has_stopped {
+                (self.before_step)(&format!("memory on {name}"));
+                self.compare_on(measured, name, trace)?;
             }
         }
-        Ok(measured)
+        let is_sound = checked.failures.is_empty()
+            && measured.stray.is_none()
+            && measured.memory.iter().all(|row| row.violation.is_none());
+        if let Some(found) = measured.difference.as_ref().filter(|_| self.thresholds.same_placement)
+        {
+            measured.judgement.fail(format!("placement differs in {} ops", found.trace.ops.len()));
+        }
+        if !is_sound {
+            measured.skipped.push("speed, since a check has failed".into());
+            return Ok(());
+        }
+        let standard = TIMED.into_iter().filter_map(Workload::named);
+        let own = self.traces.iter().map(|(name, trace)| Workload::from_trace(name, trace.clone()));
+        for workload in standard.chain(own.flatten()) {
+            if !measured.has_stopped {
+                (self.before_step)(&format!("speed on {}", workload.name));
+                self.compare_speed(measured, &workload);
+            }
+        }
+        Ok(())
     }
-}
 
-/// Runs a trace on both sides.
-fn memory(sides: &[Side; 2], name: &str, trace: &Trace) -> Result<MemoryRow, CannotRun> {
-    let [old, new] = sides.each_ref().map(|side| {
-        let trace = side.own_version_of(trace);
-        side.loaded.subject.replay_on_one_thread(&trace).map(|replay| (replay, trace))
-    });
-    let ((old, _), (new, trace)) = (old?, new?);
-    let sound = [&old, &new].map(|replay| replay.run.violation.is_none().then_some(replay));
-    let unlisted =
-        new.run.violation.as_ref().filter(|v| (sides[1].loaded.known)(v, &trace).is_none());
-    Ok(MemoryRow {
-        trace: name.to_owned(),
-        peak_reserved: sound.map(|replay| Some(replay?.peak.reserved)),
-        ooms: sound.map(|replay| replay.map(Replay::shortages)),
-        violation: unlisted.map(ToString::to_string),
-    })
-}
-
-fn time(sides: &[Side], workload: &Workload, rounds: usize) -> Result<Vec<Times>, CannotRun> {
-    let race = Race { rounds, slice: Duration::from_millis(40), threads: 1 };
-    let entrants: Vec<_> = sides.iter().map(|side| (side.loaded, side.policy.clone())).collect();
-    Ok(race.run(&entrants, workload, &|| {})?.into_iter().flatten().collect())
-}
-
-/// Times both sides in turn. What looks slower is timed again at greater length, and must look so again.
-fn speed(
-    sides: &[Side; 2],
-    workload: &Workload,
-    thresholds: Thresholds,
-) -> Result<SpeedRow, CannotRun> {
-    let measure = |rounds| {
-        let times = time(sides, workload, rounds)?;
-        let ratios = times[1].over(&times[0]);
-        // Noise only ever adds time, so the best rounds are compared as well as the paired ones.
-        let best = times[1].quantile(0.0) / times[0].quantile(0.0);
-        Ok(SpeedRow {
-            workload: workload.name.clone(),
-            ns_per_op: [times[0].typical(), times[1].typical()],
-            ratio: ratios.typical(),
-            ratio_at_least: ratios.quantile(0.25).min(best),
-        })
-    };
-    match measure(7)? {
-        row if row.ratio_at_least > 1.0 + thresholds.slowdown => measure(21),
-        row => Ok(row),
+    /// The trace under one side's policy, with the trace's settings if it has them.
+    fn version_for(&self, side: usize, trace: &Trace) -> Trace {
+        let Side { loaded, policy, .. } = &self.sides[side];
+        let mut own = trace.clone();
+        own.forget_answers();
+        own.setup.policy = loaded.policy_in(&trace.setup, policy.as_ref());
+        own.setup.limit = own.setup.limit.filter(|_| loaded.plan.limits);
+        own.setup.contract = self.contract.or(own.setup.contract);
+        own
     }
-}
 
-impl MemoryRow {
-    fn reason(&self, thresholds: Thresholds) -> Option<String> {
-        let MemoryRow { trace, peak_reserved: [old, new], ooms, violation } = self;
-        if let Some(violation) = violation {
-            return Some(format!("a check fails on {trace}: {violation}"));
-        }
-        let (old, new, old_ooms, new_ooms) = ((*old)?, (*new)?, ooms[0]?, ooms[1]?);
-        if new_ooms > old_ooms {
-            return Some(format!(
-                "out-of-memory errors on {trace} rose from {old_ooms} to {new_ooms}"
-            ));
-        }
-        let grew = new_ooms == old_ooms && new.0 as f64 > old.0 as f64 * (1.0 + thresholds.memory);
-        let [old, new] = [old, new].map(Bytes::approximate);
-        grew.then(|| format!("peak reserved memory on {trace} grew from {old} to {new}"))
+    fn replay(&self, side: usize, trace: &Trace) -> Result<Replay, CannotRun> {
+        self.sides[side].loaded.subject.on_one_thread().replay_confirmed(trace, self.bounds)
     }
-}
 
-impl Measured {
-    /// Why the gate fails; nothing if it passes.
-    pub fn reasons(&self, thresholds: Thresholds) -> Vec<String> {
-        let mut reasons = Vec::new();
-        for Failure { violation, trace, .. } in &self.failures {
-            let (check, ops) = (violation.check, trace.ops.len());
-            reasons.push(format!("the {} check `{check}` fails in {ops} ops", check.class()));
-        }
-        if let Some(difference) = self.difference.as_ref().filter(|_| thresholds.same_placement) {
-            reasons.push(format!("placement differs in {} ops", difference.trace.ops.len()));
-        }
-        reasons.extend(self.memory.iter().filter_map(|row| row.reason(thresholds)));
-        for row in self.speed.iter().filter(|row| row.ratio_at_least > 1.0 + thresholds.slowdown) {
-            reasons.push(format!("an op on {} is {:.2} times slower", row.workload, row.ratio));
-        }
-        reasons
+    /// Judges a violation of the new side's on its version of a trace, and says what it is unless it is
+    /// a known bug or may be the machine's.
+    fn judge_new_side(
+        &self,
+        measured: &mut Measured,
+        (replay, trace): (&Replay, &Trace),
+        place: &str,
+    ) -> Option<String> {
+        let campaign = Campaign { known: &self.sides[1].loaded.known, ..Campaign::default() };
+        let violation = campaign.failure_in(&replay.run, trace)?;
+        let mut judgement = Judgement::default();
+        judgement.add_violation(&violation, replay.repeats, &format!(" on {place}"));
+        let fails = judgement.verdict() == Verdict::Fail;
+        measured.judgement.absorb(None, judgement);
+        fails.then(|| violation.to_string())
     }
 }

@@ -1,6 +1,7 @@
 //! Puts a subject on a real card.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
@@ -31,6 +32,16 @@ pub enum DeviceName {
     Sim,
     /// The card with this index.
     Cuda(u32),
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            DeviceName::Sim => write!(f, "sim"),
+            DeviceName::Cuda(0) => write!(f, "cuda"),
+            DeviceName::Cuda(gpu) => write!(f, "cuda:{gpu}"),
+        }
+    }
 }
 
 impl FromStr for DeviceName {
@@ -64,7 +75,9 @@ pub(crate) fn load_driver(cuda_names: &BTreeSet<String>) -> Result<(), CannotRun
     #[cfg(target_os = "linux")]
     if std::env::var_os(STAND_IN_VARIABLE).is_some() {
         use allocheck_foreign::stand_in;
-        stand_in::keep(Box::new(crate::timing::SharedDevice::new(&crate::timing::setup(None))));
+        let mut setup = allocheck_model::Setup::default();
+        (setup.device.capacity, setup.device.idle_streams) = (Bytes(1024 * GIB), true);
+        stand_in::keep(Box::new(crate::timing::SharedDevice::new(&setup)));
         stand_in::install(cuda_names).map_err(|error| CannotRun(error.0))?;
     }
     allocheck_cuda::load_driver().map_err(|error| CannotRun(error.to_string()))

@@ -1,10 +1,10 @@
 //! Gets a subject ready to run.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use allocheck_cuda::DriverPool;
 use allocheck_harness::{Budget, Campaign, CannotRun, InProcess, Plan, Violation};
-use allocheck_impls::{Basic, Fast, Full, Locked};
+use allocheck_impls::{Fast, Full, Locked};
 use allocheck_model::reference::model_of;
 use allocheck_model::{Allocator, Bytes, Policy, Setup, Trace};
 
@@ -15,45 +15,26 @@ use crate::Runner;
 use crate::task::{Host, Local, MakeHotPath};
 use crate::timing;
 
-/// What a subject is loaded for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    /// To be checked or timed as it ships.
-    Check,
-    /// To report on a trace, with all the statistics that it can keep.
-    Replay,
-}
-
 /// How a subject is to be run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {
-    /// What for.
-    pub purpose: Purpose,
     /// How many threads call it at once.
     pub threads: usize,
     /// Whether foreign code runs in this process, where a debugger sees it. Then it gets one case only.
     pub in_process: bool,
-    /// How long one op of a foreign subject may take.
-    pub timeout: Duration,
     /// What is underneath it.
     pub device: DeviceName,
     /// The most that it may hold of a card, if not the usual share.
     pub share: Option<Bytes>,
 }
 
-impl Options {
-    /// How long one op may take unless the user says.
-    pub const USUAL_TIMEOUT: Duration = Duration::from_secs(5);
-}
-
-impl From<Purpose> for Options {
-    fn from(purpose: Purpose) -> Options {
-        let (timeout, device) = (Options::USUAL_TIMEOUT, DeviceName::Sim);
-        Options { purpose, threads: 1, in_process: false, timeout, device, share: None }
+impl Default for Options {
+    fn default() -> Options {
+        Options { threads: 1, in_process: false, device: DeviceName::Sim, share: None }
     }
 }
 
-/// Names the listed fault that a violation is, if it is one.
+/// Names the known bug that a violation is, if it is one.
 pub(crate) type Known = dyn Fn(&Violation, &Trace) -> Option<&'static str> + Sync;
 
 /// A subject that is ready to run.
@@ -64,14 +45,18 @@ pub struct Loaded {
     pub plan: Plan,
     /// A budget that takes it seconds, not minutes.
     pub budget: Budget,
-    /// Its listed faults.
+    /// What its real callers may ask of it, and no case does.
+    pub not_covered: &'static [&'static str],
+    /// Its known bugs.
     pub known: Box<Known>,
 }
 
 impl Loaded {
     pub(crate) fn new(host: impl Host + 'static, plan: Plan, options: Options) -> Loaded {
-        let subject = Runner { host: Box::new(host), threads: options.threads, card: None };
-        Loaded { subject, plan, budget: Campaign::default().budget, known: Box::new(|_, _| None) }
+        let (host, threads) = (Arc::new(host), options.threads);
+        let subject = Runner { host, threads, card: None, is_the_model: false };
+        let budget = Campaign::default().budget;
+        Loaded { subject, plan, budget, not_covered: &[], known: Box::new(|_, _| None) }
     }
 
     /// Its plan, with the policies that the user named in place of its own.
@@ -117,8 +102,7 @@ impl SubjectName {
     }
 
     /// Gets the subject ready. A real peer may first have to be fetched and its bridge built.
-    pub fn load(&self, options: impl Into<Options>) -> Result<Loaded, CannotRun> {
-        let mut options = options.into();
+    pub fn load(&self, mut options: Options) -> Result<Loaded, CannotRun> {
         if *self == SubjectName::CudaAsync && options.device == DeviceName::Sim {
             options.device = DeviceName::Cuda(0);
         }
@@ -135,11 +119,8 @@ impl SubjectName {
     fn load_on(&self, options: Options, gpu: Option<u32>) -> Result<Loaded, CannotRun> {
         let mut plan = Plan::every_policy();
         let (allocators, hot_paths): (_, Option<Box<MakeHotPath>>) = match *self {
-            SubjectName::Fast if options.purpose == Purpose::Replay => {
-                (InProcess::new(|setup, _| Fast::<Full>::new(setup)), None)
-            }
             SubjectName::Fast => {
-                (InProcess::new(|setup, _| Fast::<Basic>::new(setup)), Some(Box::new(timing::fast)))
+                (InProcess::new(|setup, _| Fast::<Full>::new(setup)), Some(Box::new(timing::fast)))
             }
             SubjectName::FastLocked => {
                 (InProcess::new(|setup, _| Locked::new(setup)), Some(Box::new(timing::fast_locked)))
@@ -165,7 +146,7 @@ impl SubjectName {
                     })
                 };
                 let timed = move |setup: &Setup, device| {
-                    timing::hot_path(Box::new(pool(setup)) as Box<dyn Allocator>, device)
+                    timing::hot_path(Box::new(pool(setup)) as Box<dyn Allocator>, setup, device)
                 };
                 (InProcess::new(move |setup, _| pool(setup)), Some(Box::new(timed)))
             }
@@ -174,7 +155,8 @@ impl SubjectName {
             #[cfg(not(target_os = "linux"))]
             _ => return Err(CannotRun("foreign allocators can only be run on Linux".into())),
         };
-        let loaded = Loaded::new(on_card(Local { allocators, hot_paths }, gpu), plan, options);
+        let mut loaded = Loaded::new(on_card(Local { allocators, hot_paths }, gpu), plan, options);
+        loaded.subject.is_the_model = *self == SubjectName::Model;
         Ok(if options.threads > 1 {
             Loaded { budget: Budget::Cases(3_000), ..loaded }
         } else {

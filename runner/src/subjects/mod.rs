@@ -3,11 +3,11 @@
 pub(crate) mod card;
 mod loading;
 mod names;
-mod sub_allocator;
+pub(crate) mod sub_allocator;
 
 #[cfg(target_os = "linux")]
 pub(crate) use loading::Known;
-pub use loading::{Loaded, Options, Purpose};
+pub use loading::{Loaded, Options};
 #[cfg(target_os = "linux")]
 pub(crate) use names::Peer;
 pub use names::{SubjectName, catalogue};

@@ -38,6 +38,18 @@ impl SharedDevice {
         self.0.lock().expect("the simulated device does not panic")
     }
 
+    /// Lends the device itself for one op.
+    pub(super) fn lend<T>(&self, op: impl FnOnce(&mut SimDevice) -> T) -> T {
+        let Inner { device, meter } = &mut *self.lock();
+        device.begin_op();
+        let result = op(device);
+        if let Some(meter) = meter.as_mut().filter(|_| !device.seen().calls.is_empty()) {
+            meter.calls += 1;
+            meter.moved_memory = true;
+        }
+        result
+    }
+
     /// Reads the meter and starts it again. It does not run before the first reading.
     pub(super) fn read_meter(&self) -> Meter {
         self.lock().meter.replace(Meter::default()).unwrap_or_default()

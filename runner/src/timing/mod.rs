@@ -1,13 +1,15 @@
 //! One timed run of one allocator, in whatever process that lives.
 
 mod device;
+mod from_trace;
 mod hot_paths;
 mod workload;
 
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
-use allocheck_model::{Bytes, GIB, Policy, Setup};
+use allocheck_model::Setup;
+use allocheck_model::sim::Heartbeat;
 use serde::{Deserialize, Serialize};
 
 pub use device::SharedDevice;
@@ -19,19 +21,10 @@ pub use workload::{Step, Workload};
 /// The clock is read once for this many steps.
 const CHUNK: usize = 2048;
 
-/// The device that everything is timed on: roomy, and with streams that never keep anything waiting.
-pub fn setup(policy: Option<Policy>) -> Setup {
-    let mut setup = Setup { policy, ..Setup::default() };
-    (setup.device.capacity, setup.device.idle_streams) = (Bytes(1024 * GIB), true);
-    setup
-}
-
 /// What to time: a fresh allocator is filled, warmed up by one pass, and timed on the next.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Timing {
-    pub policy: Option<Policy>,
-    /// What the allocator may obtain, if not the usual.
-    pub capacity: Option<Bytes>,
+    pub setup: Setup,
     pub workload: Workload,
     /// A pass that takes longer than this is cut off, and the next goes on from there.
     pub slice: Duration,
@@ -44,6 +37,9 @@ pub(crate) struct Timing {
 pub(crate) struct Sample {
     /// The time that passed, over the ops of all threads. None if the allocator cannot be shared.
     pub ns_per_op: Option<f64>,
+    /// How many requests were made, and how many of them failed.
+    pub requests: u64,
+    pub failed: u64,
     /// How many steps came between the fill and the first of `ops`.
     pub warm_up: usize,
     pub ops: Vec<OpTime>,
@@ -59,6 +55,24 @@ pub(crate) struct OpTime {
     pub refused: bool,
 }
 
+/// How long this thread has waited for a processor so far, where the system tells.
+fn time_kept_waiting() -> Duration {
+    let statistics = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    Duration::from_nanos(statistics.split(' ').nth(1).and_then(|ns| ns.parse().ok()).unwrap_or(0))
+}
+
+/// One thread's run.
+struct Lap {
+    /// The steps that were timed, and when.
+    steps: usize,
+    started: Instant,
+    ended: Instant,
+    /// How much of that time the machine gave to other work.
+    kept_waiting: Duration,
+    requests: u64,
+    failed: u64,
+}
+
 impl Timing {
     pub(crate) fn run(
         &self,
@@ -67,64 +81,93 @@ impl Timing {
         // Until a process has started a thread, glibc's locks skip their atomic instructions. A real driver
         // starts several.
         std::thread::spawn(|| ()).join().expect("it does nothing");
-        let mut setup = setup(self.policy.clone());
-        setup.device.capacity = self.capacity.unwrap_or(setup.device.capacity);
-        let device = SharedDevice::new(&setup);
-        let mut first = make(&setup, device.clone());
+        let device = SharedDevice::new(&self.setup);
+        let mut first = make(&self.setup, device.clone());
+        let workload = &*self.workload.adapted_to(&first.features());
         if self.each_op {
-            return self.time_each_op(&mut *first, &device);
+            return self.time_each_op(&mut *first, workload, &device);
         }
-        let Some(twins) = (1..self.threads).map(|_| first.twin()).collect::<Option<Vec<_>>>()
-        else {
+        // Threads would each open and close the same pools.
+        let twin = |_| first.twin().filter(|_| workload.is_repeated());
+        let Some(twins) = (1..self.threads).map(twin).collect::<Option<Vec<_>>>() else {
             return Sample::default();
         };
         let barrier = Barrier::new(self.threads);
         let measure = |mut hot_path: Box<dyn HotPath>| {
-            hot_path.fill(&self.workload);
-            let warm_up = self.pass(&mut *hot_path, 0);
+            let warm_up = self.warm_up(&mut *hot_path, workload);
             barrier.wait();
-            let started = Instant::now();
-            (self.pass(&mut *hot_path, warm_up), started, Instant::now())
+            let (waited, started) = (time_kept_waiting(), Instant::now());
+            let steps = self.pass(&mut *hot_path, workload, warm_up);
+            let ended = Instant::now();
+            let kept_waiting = time_kept_waiting().saturating_sub(waited);
+            let run =
+                workload.fill.iter().chain(workload.steps.iter().cycle().take(warm_up + steps));
+            let requests = run.filter(|step| step.verb == Verb::Alloc).count() as u64;
+            Lap { steps, started, ended, kept_waiting, requests, failed: hot_path.failed() }
         };
-        let runs: Vec<_> = std::thread::scope(|scope| {
+        let laps: Vec<Lap> = std::thread::scope(|scope| {
             let others: Vec<_> =
-                twins.into_iter().map(|twin| scope.spawn(|| measure(twin()))).collect();
+                twins.into_iter().map(|twin| scope.spawn(|| measure(twin(&self.setup)))).collect();
             let own = measure(first);
             others
                 .into_iter()
-                .map(|thread| thread.join().expect("no subject panics here"))
+                .map(|thread| {
+                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                })
                 .chain([own])
                 .collect()
         });
-        let ops: usize = runs.iter().map(|(ops, ..)| ops).sum();
-        let span = runs.iter().map(|run| run.2).max().zip(runs.iter().map(|run| run.1).min());
+        let time = match &laps[..] {
+            // A wait just outside the timed span can be counted in, and then the sum makes no sense.
+            [lap] => (lap.ended - lap.started).checked_sub(lap.kept_waiting),
+            _ => None,
+        };
+        let span =
+            laps.iter().map(|lap| lap.ended).max().zip(laps.iter().map(|lap| lap.started).min());
+        let time = time.or(span.map(|(end, start)| end - start));
+        let steps: usize = laps.iter().map(|lap| lap.steps).sum();
         Sample {
-            ns_per_op: span.map(|(end, start)| (end - start).as_nanos() as f64 / ops as f64),
+            ns_per_op: time.map(|time| time.as_nanos() as f64 / steps as f64),
+            requests: laps.iter().map(|lap| lap.requests).sum(),
+            failed: laps.iter().map(|lap| lap.failed).sum(),
             ..Sample::default()
         }
     }
 
+    /// Does all that comes before the timed pass. Returns the step at which that begins.
+    fn warm_up(&self, hot_path: &mut dyn HotPath, workload: &Workload) -> usize {
+        hot_path.prepare(workload);
+        workload.fill.chunks(CHUNK).for_each(|chunk| run_chunk(hot_path, chunk));
+        if workload.is_repeated() { self.pass(hot_path, workload, 0) } else { 0 }
+    }
+
     /// Runs one pass from step `from` round to it again, or a slice of one. Returns the number of steps.
-    fn pass(&self, hot_path: &mut dyn HotPath, from: usize) -> usize {
+    fn pass(&self, hot_path: &mut dyn HotPath, workload: &Workload, from: usize) -> usize {
         let (started, mut done) = (Instant::now(), 0);
-        let (before, after) = self.workload.steps.split_at(from);
+        let (before, after) = workload.steps.split_at(from);
         for chunk in after.chunks(CHUNK).chain(before.chunks(CHUNK)) {
-            hot_path.run(chunk);
+            run_chunk(hot_path, chunk);
             done += chunk.len();
-            if started.elapsed() > self.slice {
+            if done >= workload.fewest_steps() && started.elapsed() > self.slice {
                 break;
             }
         }
         done
     }
 
-    fn time_each_op(&self, hot_path: &mut dyn HotPath, device: &SharedDevice) -> Sample {
-        hot_path.fill(&self.workload);
-        let warm_up = self.pass(hot_path, 0);
-        let mut time = |steps| {
+    fn time_each_op(
+        &self,
+        hot_path: &mut dyn HotPath,
+        workload: &Workload,
+        device: &SharedDevice,
+    ) -> Sample {
+        let warm_up = self.warm_up(hot_path, workload);
+        let mut time = |steps: &[Step]| {
             let started = Instant::now();
             hot_path.run(steps);
-            started.elapsed().as_nanos() as f32
+            let time = started.elapsed().as_nanos() as f32;
+            Heartbeat::count_ops(steps.len() as u64);
+            time
         };
         // The clock may tick more coarsely than it costs, so its cost is a mean, without the interrupts.
         let mut idle: Vec<f32> = (0..10_000).map(|_| time(&[])).collect();
@@ -132,10 +175,11 @@ impl Timing {
         let clock = idle[..9_900].iter().sum::<f32>() / 9_900.0;
 
         device.read_meter();
-        let (started, steps) = (Instant::now(), &self.workload.steps);
+        let (started, steps) = (Instant::now(), &workload.steps);
         let in_turn = steps.chunks(1).cycle().skip(warm_up).take(steps.len()).enumerate();
-        let in_time =
-            in_turn.take_while(|(index, _)| index % CHUNK != 0 || started.elapsed() < self.slice);
+        let in_time = in_turn.take_while(|(index, _)| {
+            *index < workload.fewest_steps() || index % CHUNK != 0 || started.elapsed() < self.slice
+        });
         let ops = in_time.map(|(_, step)| {
             let (total, meter) = (time(step), device.read_meter());
             let clocks = clock * meter.calls as f32;
@@ -146,6 +190,11 @@ impl Timing {
                 refused: meter.refused,
             }
         });
-        Sample { ns_per_op: None, warm_up, ops: ops.collect() }
+        Sample { warm_up, ops: ops.collect(), ..Sample::default() }
     }
+}
+
+fn run_chunk(hot_path: &mut dyn HotPath, chunk: &[Step]) {
+    hot_path.run(chunk);
+    Heartbeat::count_ops(chunk.len() as u64);
 }

@@ -1,11 +1,12 @@
 //! The ops that are timed.
 
-use allocheck_model::{Bytes, MIB, Op, Trace};
-use rustc_hash::FxHashMap;
+use std::borrow::Cow;
+
+use allocheck_model::{Bytes, Features, GIB, MIB, Op, Policy, Setup};
 use serde::{Deserialize, Serialize};
 
 /// About how many steps a pass has.
-const PASS: usize = 1_000_000;
+pub(super) const PASS: usize = 1_000_000;
 
 /// What a step does to its slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,7 +14,8 @@ pub(crate) enum Verb {
     Alloc,
     Free,
     Use,
-    EmptyCache,
+    /// An op that names no block. The size is its index in [`Workload::others`].
+    Other,
 }
 
 /// One op, with all that any allocator's call needs.
@@ -36,6 +38,20 @@ pub struct Workload {
     pub fill: Vec<Step>,
     /// One pass.
     pub steps: Vec<Step>,
+    /// The ops that name no block.
+    pub(crate) others: Vec<Op>,
+    /// What only a trace has.
+    pub(crate) trace: Option<FromTrace>,
+}
+
+/// How a trace is timed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct FromTrace {
+    pub setup: Setup,
+    /// How many steps cover it once. No fewer are timed, however long they take.
+    pub length: usize,
+    /// Whether it is run again and again on a warm allocator. If not, it is timed once on a fresh one.
+    pub is_repeated: bool,
 }
 
 impl Workload {
@@ -58,6 +74,60 @@ impl Workload {
         Some(Workload::churn(name, slots, sizes, streams))
     }
 
+    /// What it runs on: its trace's device, or else a large one whose streams keep nothing waiting.
+    pub fn setup(&self, policy: Option<Policy>) -> Setup {
+        if let Some(trace) = &self.trace {
+            return Setup { policy, ..trace.setup.clone() };
+        }
+        let mut setup = Setup { policy, ..Setup::default() };
+        (setup.device.capacity, setup.device.idle_streams) = (Bytes(1024 * GIB), true);
+        // Without a limit, garbage collection never runs.
+        if setup.policy.as_ref().is_some_and(|policy| policy.settings().gc_threshold.is_some()) {
+            let peak = self.peak_requested();
+            setup.limit =
+                setup.effective_limit().or(Some(peak + Bytes(peak.0 / 2) + Bytes::mib(64)));
+        }
+        setup
+    }
+
+    /// Whether its steps can be run again once they have ended.
+    pub(crate) fn is_repeated(&self) -> bool {
+        self.trace.as_ref().is_none_or(|trace| trace.is_repeated)
+    }
+
+    /// How many steps a pass must have, however long they take.
+    pub(crate) fn fewest_steps(&self) -> usize {
+        self.trace.as_ref().map_or(1, |trace| trace.length)
+    }
+
+    /// Whether a sound allocator may run out of memory on it.
+    pub(crate) fn is_short_of_memory(&self) -> bool {
+        let takes_memory = |op: &Op| matches!(op, Op::Refuse(_) | Op::Claim(..));
+        self.trace.as_ref().is_some_and(|FromTrace { setup, .. }| {
+            let room =
+                setup.device.capacity.min(setup.effective_limit().unwrap_or(Bytes(u64::MAX)));
+            self.peak_requested().0 > room.0 / 8 || self.others.iter().any(takes_memory)
+        })
+    }
+
+    /// The same steps, with only the streams and the sizes that a subject takes.
+    pub(crate) fn adapted_to(&self, features: &Features) -> Cow<'_, Workload> {
+        let adapted = |step: &Step| match step.verb {
+            Verb::Other => *step,
+            _ => Step {
+                size: features.admissible(Bytes(step.size)).0,
+                stream: if features.streams { step.stream } else { 0 },
+                ..*step
+            },
+        };
+        let mut workload = Cow::Borrowed(self);
+        if self.fill.iter().chain(&self.steps).any(|step| adapted(step) != *step) {
+            let Workload { fill, steps, .. } = workload.to_mut();
+            fill.iter_mut().chain(steps).for_each(|step| *step = adapted(step));
+        }
+        workload
+    }
+
     /// The most that its live blocks ask for at once.
     pub(crate) fn peak_requested(&self) -> Bytes {
         let (mut live, mut peak) = (0u128, 0);
@@ -65,7 +135,7 @@ impl Workload {
             match step.verb {
                 Verb::Alloc => live += u128::from(step.size),
                 Verb::Free => live -= u128::from(step.size),
-                Verb::Use | Verb::EmptyCache => {}
+                Verb::Use | Verb::Other => {}
             }
             peak = peak.max(live);
         }
@@ -103,53 +173,13 @@ impl Workload {
                 _ => step.size = held[step.slot as usize].size,
             }
         }
-        Workload { name: name.to_owned(), slots: slots as usize, fill: live, steps }
-    }
-
-    /// A trace's requests, frees, uses and flushes, and then the free of all that it leaves. A short one
-    /// is repeated. There is none if it has no request.
-    pub fn from_trace(name: &str, mut trace: Trace) -> Option<Workload> {
-        trace.forget_answers();
-        let (mut steps, mut live, mut spare, mut slots) =
-            (Vec::new(), FxHashMap::default(), Vec::new(), 0);
-        for op in trace.ops {
-            steps.extend(match op {
-                Op::Alloc { id, request, .. } if request.size.0 > 0 => {
-                    let slot = spare.pop().unwrap_or(slots);
-                    slots = slots.max(slot + 1);
-                    let step = Step {
-                        size: request.size.0,
-                        slot,
-                        stream: request.stream.0 as u16,
-                        verb: Verb::Alloc,
-                    };
-                    Some(*live.entry(id).insert_entry(step).get())
-                }
-                Op::Free(id) => live.remove(&id).inspect(|step| spare.push(step.slot)).map(freeing),
-                Op::Use(id, stream) => live.get(&id).map(|step| Step {
-                    verb: Verb::Use,
-                    stream: stream.0 as u16,
-                    ..*step
-                }),
-                Op::EmptyCache(None) => {
-                    Some(Step { size: 0, slot: 0, stream: 0, verb: Verb::EmptyCache })
-                }
-                _ => None,
-            });
-        }
-        let mut left: Vec<_> = live.into_values().map(freeing).collect();
-        left.sort_by_key(|step| step.slot);
-        steps.append(&mut left);
-        let steps = steps.repeat((PASS / 4).div_ceil(steps.len().max(1)));
-        (slots > 0).then(|| Workload {
+        Workload {
             name: name.to_owned(),
             slots: slots as usize,
-            fill: Vec::new(),
+            fill: live,
             steps,
-        })
+            others: Vec::new(),
+            trace: None,
+        }
     }
-}
-
-fn freeing(request: Step) -> Step {
-    Step { verb: Verb::Free, ..request }
 }

@@ -4,17 +4,17 @@ mod result;
 
 use std::path::PathBuf;
 
-use allocheck_harness::{ReplayVerdict, Subject};
+use allocheck_harness::{Bounds, Judgement, Limits, Subject};
 use allocheck_lab::compare::{ENDS_IN_OOM, ends_in_oom};
 use allocheck_lab::job::Job;
 use allocheck_lab::what_if::replay_alone;
 use allocheck_model::{Policy, Trace};
-use allocheck_runner::{Options, Purpose, SubjectName};
+use allocheck_runner::{Options, SubjectName};
 
 use super::card_options::CardOptions;
-use crate::files;
 use crate::options::{Deny, Place, Typed};
 use crate::output::{Outcome, spinner};
+use crate::{files, record};
 use result::{Replayed, describe_cards};
 
 /// Who names no subject asks about the trace, and on a long one the model would double the wait.
@@ -47,7 +47,7 @@ pub struct Args {
     #[arg(long)]
     smi: bool,
     /// Save the run as a recording (.jsonl, .jsonl.gz)
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "threads")]
     record: Option<PathBuf>,
     /// Run a foreign subject in this process, where a debugger or a sanitizer sees it
     #[arg(long, conflicts_with_all = ["threads", "record"])]
@@ -72,9 +72,8 @@ impl Args {
             notes.push(ENDS_IN_OOM.to_owned());
         }
         let subject = self.subject_for(&trace)?;
-        let loaded = subject
-            .value
-            .load(Options { in_process: self.in_process, ..self.place.options(Purpose::Replay) })?;
+        let loaded =
+            subject.value.load(Options { in_process: self.in_process, ..self.place.options() })?;
         trace.setup.policy = trace.setup.policy.take().or(loaded.usual_policy());
         trace.setup.policy.iter().try_for_each(|policy| subject.value.can_follow(policy))?;
         if let Some(card) = loaded.subject.card() {
@@ -84,32 +83,39 @@ impl Args {
                 card.name, card.share
             ));
         }
-        if let Some(path) = &self.record {
-            crate::record::save(path, &subject.text, &loaded, trace.clone())?;
-        }
-        let is_plain =
-            self.subject.is_none() && loaded.subject.card().is_none() && self.place.threads() == 1;
-        let replay = if is_plain && trace.ops.len() > MOST_OPS_IN_LOCKSTEP {
+        trace.setup.contract = self.place.contract().or(trace.setup.contract);
+        let limits = Limits { timeout: self.place.timeout(), gives_up: false };
+        let bounds = Bounds { limits, ..Bounds::default() };
+        let threads = self.place.options().threads;
+        let is_plain = self.subject.is_none() && loaded.subject.card().is_none() && threads == 1;
+        let mut recorded = Ok(());
+        let replay = if let Some(path) = &self.record {
+            let transcript = loaded.subject.transcribe(&trace, bounds)?;
+            recorded = record::save(path, &subject.text, &loaded, &trace, &transcript);
+            loaded.subject.confirmed(transcript.replay, &trace, bounds)?
+        } else if is_plain && trace.ops.len() > MOST_OPS_IN_LOCKSTEP {
             notes.push(
                 "a trace this long is held against the model only if --subject is given".into(),
             );
             replay_alone(&trace)?
         } else {
-            loaded.subject.replay(&trace)?
+            loaded.subject.replay_confirmed(&trace, bounds)?
         };
 
         let deny = self.deny.is_some();
+        let mut judgement = Judgement::of_replay(&replay, &trace, deny);
+        notes.extend(files::unwritten(recorded, &mut judgement));
         let typed = self.policy.as_ref().map(|policy| policy.text.clone());
         let replayed = Replayed {
             path: &self.trace,
             trace: &trace,
             replay: &replay,
-            verdict: replay.verdict(&trace, deny),
+            judgement: &judgement,
             violation: replay.violation(deny),
             subject: &subject.text,
             policy: typed.or(trace.setup.policy.as_ref().map(Policy::to_string)),
             what_if,
-            measured: self.place.threads() == 1,
+            threads,
             notes,
         };
         let mut text = replayed.text();
@@ -119,7 +125,7 @@ impl Args {
         if self.smi {
             describe_cards(&mut text, &replay);
         }
-        Ok(Outcome { held: replayed.verdict != ReplayVerdict::Fail, text, json: replayed.json() })
+        Ok(Outcome::judged(&judgement, text, replayed.json()))
     }
 
     fn subject_for(&self, trace: &Trace) -> anyhow::Result<Typed<SubjectName>> {

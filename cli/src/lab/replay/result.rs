@@ -2,23 +2,22 @@
 
 use std::path::Path;
 
-use allocheck_harness::{Failure, Replay, ReplayVerdict, Usage, Violation};
+use allocheck_harness::{Failure, Judgement, Replay, Stage, Usage, Verdict, Violation};
 use allocheck_model::{Bytes, Trace};
 use serde_json::{Value, json};
 
-use crate::output::{bad, count, counted, field, good, notable, say};
+use crate::output::{bad, count, counted, field, notable, say, verdict_lines};
 
 pub(super) struct Replayed<'a> {
     pub path: &'a Path,
     pub trace: &'a Trace,
     pub replay: &'a Replay,
-    pub verdict: ReplayVerdict,
+    pub judgement: &'a Judgement,
     pub violation: Option<&'a Violation>,
     pub subject: &'a str,
     pub policy: Option<String>,
     pub what_if: bool,
-    /// Whether the replay has figures, which one on several threads does not.
-    pub measured: bool,
+    pub threads: usize,
     pub notes: Vec<String>,
 }
 
@@ -30,24 +29,24 @@ impl Replayed<'_> {
             let line = trace.expectations[departure.expectation].line;
             json!({"line": line, "expected": departure.expected, "got": departure.got})
         });
-        let described = |v: &Violation| json!({"check": v.check, "class": v.check.class(), "line": line_of(v.step), "evidence": v.evidence});
+        let described = |v: &Violation| json!({"check": v.check, "class": v.check.class(), "line": line_of(v.step), "evidence": v.evidence, "repeats": replay.repeats});
         json!({
-            "verdict": self.verdict,
             "subject": self.subject,
             "policy": self.policy,
             "what_if": self.what_if,
             "ops": trace.ops.len(),
-            "ooms": self.measured.then_some(replay.ooms),
+            "ooms": replay.has_figures.then_some(replay.ooms),
             "last_oom": replay.last_oom,
             "recorded": {"allocations": replay.recorded, "matched": replay.matched},
-            "peak": self.measured.then_some(replay.peak),
-            "final": self.measured.then_some(replay.last),
+            "peak": replay.has_figures.then_some(replay.peak),
+            "final": replay.has_figures.then_some(replay.last),
             "memory_stats": replay.memory_stats.as_ref().map(|stats| stats.by_key()),
             "departures": departures.collect::<Vec<_>>(),
             "failures": self.violation.into_iter().map(described).collect::<Vec<_>>(),
             "findings": replay.run.findings.iter().map(described).collect::<Vec<_>>(),
             "inferred": trace.inferred,
             "notes": self.notes,
+            "expectations": {"all": trace.expectations.len(), "held": replay.held_count},
             "unchecked_expectations": replay.skipped_expectations,
             "skipped_ops": replay.ignored_count,
             "skipped": replay.run.reach.skipped(),
@@ -56,29 +55,22 @@ impl Replayed<'_> {
     }
 
     pub fn text(&self) -> String {
-        let Replayed { trace, replay, verdict, .. } = *self;
+        let Replayed { trace, replay, judgement, .. } = *self;
         let mut text = String::new();
         self.describe_departures(&mut text);
         if let Some(violation) = self.violation.cloned() {
             let place = trace
                 .lines
                 .get(violation.step)
+                .filter(|_| violation.stage == Stage::Op)
                 .map_or(String::new(), |line| format!("line {line}: "));
-            say!(
-                text,
-                "{} {place}{}",
-                bad("FAIL"),
-                Failure { violation, trace: trace.clone(), minimal: false }
-            );
+            let fails = judgement.verdict() == Verdict::Fail;
+            let label = if fails { bad("FAIL") } else { notable("UNCONFIRMED") };
+            say!(text, "{label} {place}{}", Failure::new(violation, trace.clone()));
         }
-        let style = match verdict {
-            ReplayVerdict::Pass => good,
-            ReplayVerdict::Approximate => notable,
-            ReplayVerdict::Fail => bad,
-        };
         let under = self.policy.as_ref().map_or(String::new(), |policy| format!(" under {policy}"));
         let ops = counted(trace.ops.len() as u64, "op");
-        say!(text, "{} {ops} on {}{under}", style(&format!("{verdict:<9}")), self.subject);
+        text += &verdict_lines(judgement, &format!("{ops} on {}{under}", self.subject));
         if self.what_if {
             say!(
                 text,
@@ -90,9 +82,9 @@ impl Replayed<'_> {
             );
         }
         self.notes.iter().for_each(|note| say!(text, "{}", field("note", note)));
-        if self.measured {
+        if replay.has_figures {
             describe_figures(&mut text, trace, replay);
-        } else {
+        } else if self.threads > 1 {
             say!(
                 text,
                 "{}",
@@ -143,7 +135,7 @@ fn describe_figures(text: &mut String, trace: &Trace, replay: &Replay) {
     }
     let expected = trace.expectations.len() as u64;
     if expected > 0 && replay.run.violation.is_none() {
-        let held = count(expected - replay.departure_count - replay.skipped_expectations);
+        let held = count(replay.held_count);
         let unchecked = match replay.skipped_expectations {
             0 => String::new(),
             skipped => format!("; {} skipped, since the subject does not tell", count(skipped)),

@@ -16,7 +16,8 @@ extern "C" {
 typedef struct CUstream_st *allocheck_stream;
 
 /* PyTorch's pluggable-allocator ABI. A null result means out of memory, and so does an exception
- * if the driver has just refused a call or the request is larger than the card. */
+ * that is a std::bad_alloc or says "out of memory". So does any other, if the driver has just
+ * refused a call or the request is larger than what the GPU has free. */
 void *allocheck_malloc(size_t size, int device, allocheck_stream stream);
 void allocheck_free(void *block, size_t size, int device, allocheck_stream stream);
 

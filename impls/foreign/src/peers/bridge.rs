@@ -8,6 +8,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::python::{cache, output_of, tool};
 use crate::LoadError;
+use crate::inspect::is_whole_library;
 
 const HEADERS: [(&str, &str); 4] = [
     ("allocheck.h", include_str!("../../bridges/include/allocheck.h")),
@@ -27,7 +28,7 @@ pub(super) struct Build {
 }
 
 impl Build {
-    /// The path of the bridge, which is built if the cache lacks it.
+    /// The path of the bridge, which is built if the cache lacks it or has it damaged.
     pub fn library(&self) -> Result<PathBuf, LoadError> {
         let changed: Vec<_> = self
             .libraries
@@ -40,7 +41,7 @@ impl Build {
             self.name,
             FxBuildHasher.hash_one((self, HEADERS, changed))
         ));
-        if path.exists() {
+        if is_whole_library(&path) {
             return Ok(path);
         }
         eprintln!("building the bridge to {}, once", self.name);

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::LoadError;
+use crate::inspect::is_whole_library;
 
 /// Where fetched packages and built bridges are kept.
 pub(super) fn cache() -> Result<PathBuf, LoadError> {
@@ -57,14 +58,17 @@ pub(super) fn requirement(package: &str, version: &str) -> Result<String, LoadEr
 }
 
 /// The cache's folder `name`, which is first made of those members of the wheels that are `wanted`.
+/// It is made again if one of the `libraries` in it is missing or damaged.
 pub(super) fn fetched(
     name: &str,
     requirements: &[String],
     wanted: fn(&str) -> bool,
+    libraries: &[&str],
 ) -> Result<PathBuf, LoadError> {
     let (cache, about) = (cache()?, || LoadError::about(format!("cannot unpack {name}")));
     let folder = cache.join(name);
-    if folder.exists() {
+    let was_there = folder.exists();
+    if was_there && libraries.iter().all(|library| is_whole_library(&folder.join(library))) {
         return Ok(folder);
     }
     eprintln!("fetching {} into {}, once", requirements.join(" "), cache.display());
@@ -87,6 +91,10 @@ pub(super) fn fetched(
         .read_dir()
         .and_then(|mut all| all.try_for_each(|wheel| unpack(&wheel?.path(), &members, wanted)));
     unpacked.map_err(about())?;
+    if was_there {
+        // The scratch folder takes the damaged one with it.
+        let _ = std::fs::rename(&folder, scratch.path().join("damaged"));
+    }
     // Another run may have got there first.
     std::fs::rename(members, &folder)
         .or_else(|error| if folder.exists() { Ok(()) } else { Err(about()(error)) })?;

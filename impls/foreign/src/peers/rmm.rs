@@ -8,14 +8,26 @@ use crate::LoadError;
 /// have part of it in `librmm.so`, with a CUDA runtime linked in.
 const USUAL_RELEASE: &str = "25.12";
 
+const LIBRARIES: [&str; 2] = ["librmm/lib64/librmm.so", "rapids_logger/lib64/librapids_logger.so"];
+
+fn check_bridgeable(version: &str) -> Result<(), LoadError> {
+    if version == USUAL_RELEASE {
+        return Ok(());
+    }
+    Err(LoadError(format!(
+        "RMM {version} cannot be bridged: later releases have the CUDA runtime linked into their pool. \
+         Use rmm@{USUAL_RELEASE}"
+    )))
+}
+
 /// Gets RMM's pool ready to load. With none installed, the usual release is fetched.
 pub fn rmm(source: &Source) -> Result<Bridge, LoadError> {
     let fetch = |version: &str| {
         let requirements =
             [python::requirement("librmm-cu12", version)?, "rapids-logger==0.2.*".into()];
-        python::fetched(&format!("rmm-{version}"), &requirements, |member| {
-            member.contains("/include/") || member.ends_with(".so")
-        })
+        check_bridgeable(&major_minor(version))?;
+        let wanted = |member: &str| member.contains("/include/") || member.ends_with(".so");
+        python::fetched(&format!("rmm-{version}"), &requirements, wanted, &LIBRARIES)
     };
     let packages = match source {
         Source::Folder(folder) => {
@@ -44,17 +56,16 @@ pub fn rmm(source: &Source) -> Result<Bridge, LoadError> {
         .lines()
         .filter_map(|line| line.strip_prefix("#define RMM_VERSION_")?.split_whitespace().nth(1));
     let version = major_minor(&numbers.collect::<Vec<_>>().join("."));
-    if version != USUAL_RELEASE {
-        return Err(LoadError(format!(
-            "RMM {version} cannot be bridged: later releases have the CUDA runtime linked into their pool. \
-             Use rmm@{USUAL_RELEASE}"
-        )));
-    }
+    check_bridgeable(&version)?;
 
     let requirements =
         ["nvidia-cuda-runtime-cu12==12.9.*".into(), "nvidia-cuda-nvcc-cu12==12.9.*".into()];
-    let cuda =
-        python::fetched("cuda-headers-12.9", &requirements, |member| member.contains("/include/"))?;
+    let cuda = python::fetched(
+        "cuda-headers-12.9",
+        &requirements,
+        |member| member.contains("/include/"),
+        &[],
+    )?;
     let own = roots.iter().flat_map(|root| [root.join("include"), root.join("include/rapids")]);
     let build = Build {
         name: "rmm",

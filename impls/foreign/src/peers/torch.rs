@@ -6,6 +6,16 @@ use super::bridge::Build;
 use super::{Bridge, Source, major_minor, python};
 use crate::LoadError;
 
+const LIBRARIES: [&str; 2] = ["torch/lib/libc10.so", "torch/lib/libc10_cuda.so"];
+
+/// The x of version 2.x.
+fn bridgeable_minor(version: &str) -> Result<u32, LoadError> {
+    let minor = version.strip_prefix("2.").and_then(|minor| minor.parse().ok());
+    minor.filter(|minor| *minor >= 5).ok_or_else(|| {
+        LoadError(format!("PyTorch {version} cannot be bridged; name a release from 2.5 on"))
+    })
+}
+
 /// Gets PyTorch's allocator ready to load.
 pub fn torch(source: &Source) -> Result<Bridge, LoadError> {
     let folder = match source {
@@ -15,19 +25,14 @@ pub fn torch(source: &Source) -> Result<Bridge, LoadError> {
         Source::Installed => python::installed("torch")?.ok_or_else(|| {
             LoadError("this Python has no torch; name a release to fetch, as in torch@2.11".into())
         })?,
-        Source::Release(version) => python::fetched(
-            &format!("torch-{version}"),
-            &[python::requirement("torch", version)?],
-            is_needed,
-        )?,
+        Source::Release(version) => {
+            let requirement = python::requirement("torch", version)?;
+            bridgeable_minor(&major_minor(version))?;
+            python::fetched(&format!("torch-{version}"), &[requirement], is_needed, &LIBRARIES)?
+        }
     };
     let (peer, includes, version) = find_parts(&folder)?;
-    let minor = version
-        .strip_prefix("2.")
-        .filter(|minor| minor.parse::<u32>().is_ok_and(|minor| minor >= 5));
-    let minor = minor.ok_or_else(|| {
-        LoadError(format!("PyTorch {version} cannot be bridged; 2.5 is the first that can"))
-    })?;
+    let minor = bridgeable_minor(&version)?;
     // A library of the old C++ ABI has no such name, and links cleanly with a bridge of the wrong one.
     let bytes = std::fs::read(&peer).map_err(LoadError::about(peer.display()))?;
     let new_abi = memchr::memmem::find(&bytes, b"__cxx11").is_some();
@@ -45,14 +50,8 @@ pub fn torch(source: &Source) -> Result<Bridge, LoadError> {
 }
 
 fn is_needed(member: &str) -> bool {
-    let parts = [
-        "torch/lib/libc10.so",
-        "torch/lib/libc10_cuda.so",
-        "torch/version.py",
-        "torch/include/c10/",
-        "torch/include/torch/headeronly/",
-    ];
-    parts.iter().any(|part| member.starts_with(part))
+    let parts = ["torch/version.py", "torch/include/c10/", "torch/include/torch/headeronly/"];
+    parts.iter().chain(&LIBRARIES).any(|part| member.starts_with(part))
 }
 
 /// The CUDA library, the folders of headers and the version, in a package or a source tree.

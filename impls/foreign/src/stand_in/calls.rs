@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use allocheck_model::{
-    Address, Bytes, DriverError, Event, PageHandle, PageHandles, Span, StreamId,
+    Address, Bytes, DriverError, Event, PageHandle, PageHandles, ShimReport, Span, StreamId,
 };
 
 use super::{LOANS, StreamHandle, names, unknown, with_device};
@@ -87,6 +87,16 @@ pub(super) fn free(address: u64) -> Answer {
     Ok(with_device(|device| device.free(Address(address)))?)
 }
 
+pub(super) fn free_async(address: u64) -> Answer {
+    with_device(|device| device.report(ShimReport::AsyncFree));
+    free(address)
+}
+
+fn illegal(what: &'static str) -> Answer {
+    with_device(|device| device.report(ShimReport::Illegal(what)));
+    Err(INVALID_VALUE)
+}
+
 pub(super) fn memory_info(free: Out<u64>, total: Out<u64>) -> Answer {
     let info = with_device(|device| device.memory_info());
     // Callers pass null for the figure that they do not want.
@@ -148,7 +158,26 @@ fn with_pages<T>(
     Ok(with_device(|device| call(device.page_handles().ok_or(DriverError::NotSupported)?))?)
 }
 
-pub(super) fn create_pages(out: Out<u64>, size: u64) -> Answer {
+/// The start of a `CUmemAllocationProp`. In it and in an [`Access`], a type of 0 is `INVALID`.
+#[repr(C)]
+pub(super) struct PageProperties {
+    allocation_type: c_int,
+    handle_types: c_int,
+    location_type: c_int,
+}
+
+/// A `CUmemAccessDesc`.
+#[repr(C)]
+pub(super) struct Access {
+    location_type: c_int,
+    location: c_int,
+    flags: c_int,
+}
+
+pub(super) fn create_pages(out: Out<u64>, size: u64, pages: Option<&PageProperties>) -> Answer {
+    if pages.is_none_or(|pages| pages.allocation_type == 0 || pages.location_type == 0) {
+        return illegal("cuMemCreate with no allocation type or no location in its properties");
+    }
     put(out, with_pages(|pages| pages.create(Bytes(size)))?.0)
 }
 
@@ -163,7 +192,10 @@ pub(super) fn map(address: u64, size: u64, offset: u64, handle: u64) -> Answer {
     }
 }
 
-pub(super) fn set_access(address: u64, size: u64) -> Answer {
+pub(super) fn set_access(address: u64, size: u64, access: Option<&Access>, count: usize) -> Answer {
+    if access.filter(|_| count > 0).is_none_or(|access| access.location_type == 0) {
+        return illegal("cuMemSetAccess with no location in its descriptor");
+    }
     with_pages(|pages| pages.set_access(span(address, size)))
 }
 

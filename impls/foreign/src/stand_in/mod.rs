@@ -104,7 +104,7 @@ pub fn lend<T>(device: &mut dyn Device, call: impl FnOnce() -> T) -> T {
         std::mem::transmute::<NonNull<dyn Device + '_>, NonNull<dyn Device>>(device.into())
     };
     let _loan = Loan(LENT.replace(Some(device)));
-    REFUSED.set(false);
+    forget_refusals();
     LOANS.set(LOANS.get() + 1);
     call()
 }
@@ -114,7 +114,11 @@ pub fn keep(device: Box<dyn Device + Send>) {
     KEPT.get_or_init(|| Mutex::new(device));
 }
 
-/// Whether a call on this thread has failed since the device was last lent.
+pub(super) fn forget_refusals() {
+    REFUSED.set(false);
+}
+
+/// Whether a call on this thread has failed since that was last forgotten, as it is at each loan.
 pub(super) fn refused_a_call() -> bool {
     REFUSED.get()
 }

@@ -40,7 +40,8 @@ macro_rules! functions {
 const FUNCTIONS: &[(&str, *const ())] = functions! {
     cudaMalloc | cudaMallocAsync | cudaMallocAsync_ptsz: (out: Out<u64>, size: u64) => malloc_or_null(out, size);
     cuMemAlloc | cuMemAlloc_v2 | cuMemAllocAsync: (out: Out<u64>, size: u64) => malloc(out, size);
-    cudaFree | cudaFreeAsync | cudaFreeAsync_ptsz | cuMemFree | cuMemFree_v2 | cuMemFreeAsync: (address: u64) => free(address);
+    cudaFree | cuMemFree | cuMemFree_v2: (address: u64) => free(address);
+    cudaFreeAsync | cudaFreeAsync_ptsz | cuMemFreeAsync: (address: u64) => free_async(address);
     cudaMemGetInfo | cuMemGetInfo | cuMemGetInfo_v2: (free: Out<u64>, total: Out<u64>) => memory_info(free, total);
     cuPointerGetAttribute: (out: Out<c_int>, which: c_int, address: u64) => pointer_attribute(out, which, address);
     cuDeviceTotalMem | cuDeviceTotalMem_v2: (total: Out<u64>) => memory_info(None, total);
@@ -48,10 +49,10 @@ const FUNCTIONS: &[(&str, *const ())] = functions! {
     cuMemGetAllocationGranularity: (out: Out<u64>) => granularity(out);
     cuMemAddressReserve: (out: Out<u64>, size: u64) => reserve(out, size);
     cuMemAddressFree: (address: u64, size: u64) => unreserve(address, size);
-    cuMemCreate: (out: Out<u64>, size: u64) => create_pages(out, size);
+    cuMemCreate: (out: Out<u64>, size: u64, pages: Option<&PageProperties>) => create_pages(out, size, pages);
     cuMemRelease: (handle: u64) => release_pages(handle);
     cuMemMap: (address: u64, size: u64, offset: u64, handle: u64) => map(address, size, offset, handle);
-    cuMemSetAccess: (address: u64, size: u64) => set_access(address, size);
+    cuMemSetAccess: (address: u64, size: u64, access: Option<&Access>, count: usize) => set_access(address, size, access, count);
     cuMemUnmap: (address: u64, size: u64) => unmap(address, size);
 
     cuMemsetD32Async: (address: u64, word: u32, count: u64) => contents::fill(address, word, count);

@@ -30,6 +30,9 @@ struct Header {
     limit_bytes: Option<Bytes>,
     device_total_bytes: Option<Bytes>,
     device_free_bytes: Option<Bytes>,
+    /// The rest of the setup, as the lines of a trace.
+    #[serde(default)]
+    setup: Vec<String>,
     op: Option<String>,
 }
 
@@ -123,6 +126,13 @@ impl Reader {
         if header.op.is_some() {
             return Err("a recording begins with a header, not an op".into());
         }
+        let rest: Trace =
+            header.setup.join("\n").parse().map_err(|error| format!("its `setup`: {error}"))?;
+        for (id, name) in (0..).map(AllocId).zip(&rest.names) {
+            self.ids
+                .extend(name.strip_prefix('t').and_then(|n| n.parse().ok()).map(|n: u64| (n, id)));
+        }
+        (self.trace.setup, self.trace.names) = (rest.setup, rest.names);
         let policy = match header.allocheck {
             Some(_) => header.policy.clone(),
             None => Some(self.policy(&header)?),

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use allocheck_harness::{Answer, Transcript};
-use allocheck_model::sim::StreamOp;
-use allocheck_model::{Op, PoolId, PoolOptions, Trace};
+use allocheck_model::sim::{DeviceSpec, StreamOp};
+use allocheck_model::{Op, PoolId, PoolOptions, Setup, Trace};
 use rustc_hash::FxHashSet;
 use serde_json::{Value, json};
 
@@ -41,7 +41,21 @@ fn header(trace: &Trace, subject: &str, card: Option<&str>) -> Value {
     if device.capacity != device.total() {
         header["device_free_bytes"] = json!(device.capacity + DRIVER_MARGIN);
     }
+    if let Some(rest) = rest_of_setup(trace) {
+        header["setup"] = rest.into();
+    }
     header
+}
+
+/// What no other key of the header says, as the lines of a trace. Its blocks are named by their ids.
+fn rest_of_setup(trace: &Trace) -> Option<Vec<String>> {
+    let Setup { contract, device, start, .. } = trace.setup.clone();
+    let DeviceSpec { capacity, context, idle_streams, .. } = DeviceSpec::default();
+    let device = DeviceSpec { capacity, context, idle_streams, ..device };
+    let mut rest = Trace::new(Setup { contract, device, start, ..Setup::default() }, Vec::new());
+    let ids = rest.setup.start.iter().flat_map(|start| &start.live).map(|(id, _)| id.0 + 1);
+    rest.names = (0..ids.max().unwrap_or(0)).map(|id| format!("t{id}").into()).collect();
+    Some(rest.header()).filter(|lines| !lines.is_empty())
 }
 
 fn with_answer(mut row: Value, Answer { block, calls, counters }: &Answer) -> Value {
@@ -81,10 +95,11 @@ pub fn recording(
         trace.ops.iter().filter_map(|op| op.clone().stream_mut().copied()).collect();
     let mut held = if trace.setup.device.idle_streams { BTreeSet::new() } else { streams };
     held.iter().for_each(|stream| write(json!({"op": "hold", "stream": stream})));
-    let mut live = FxHashSet::default();
+    let start = trace.setup.start.iter().flat_map(|start| &start.live);
+    let mut live: FxHashSet<_> = start.map(|(id, _)| *id).collect();
     for (op, answer) in trace.ops.iter().zip(&transcript.answers) {
         let row = match *op {
-            Op::Alloc { id, request, pool } => {
+            Op::Alloc { id, request, pool } if answer.block.is_some() => {
                 live.extend(matches!(answer.block, Some(Ok(_))).then_some(id));
                 let mut row = json!({"op": "alloc", "id": id, "size": request.size, "stream": request.stream});
                 if pool != PoolId::DEFAULT {
@@ -110,7 +125,7 @@ pub fn recording(
         };
         write(with_answer(row, answer));
     }
-    if let Some(stats) = &transcript.memory_stats {
+    if let Some(stats) = &transcript.replay.memory_stats {
         write(json!({"op": "final_stats", "memory_stats": stats.by_key()}));
     }
     Ok(text)

@@ -25,6 +25,9 @@ const NO_HISTORY: &str = "the snapshot has no history of allocations to replay. 
 impl Snapshot {
     /// The trace that repeats the history. The line of an op is the number of its entry, from 1.
     pub fn to_job(&self) -> Result<Job, ReadError> {
+        if let Some(job) = self.source.as_ref().and_then(|source| source.job(self)) {
+            return Ok(job);
+        }
         if self.entries.is_empty() {
             return Err(ReadError::Content(NO_HISTORY.into()));
         }

@@ -39,7 +39,16 @@ impl Past {
         let waits = |index: usize| {
             entries[index].event == Event::FreeRequested && !completes_at_once(entries, index)
         };
-        let (has_pending, mut flush_follows) = ((0..entries.len()).any(waits), false);
+        // A request cannot fail for want of the very block that has just become free.
+        let waited_for_the_flush = |three: &[Entry]| {
+            let (freed, failure) = (three[1], three[2]);
+            completes_at_once(three, 0)
+                && (failure.event, failure.stream) == (Event::Oom, freed.stream)
+                && failure.span.size == freed.span.size.up(Bytes(512))
+        };
+        let has_pending =
+            (0..entries.len()).any(waits) || entries.windows(3).any(waited_for_the_flush);
+        let mut flush_follows = false;
         for (index, entry) in entries.iter().enumerate().rev() {
             let address = entry.span.address;
             let flush_is_next = flush_follows;

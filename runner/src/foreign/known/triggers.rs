@@ -1,0 +1,151 @@
+//! What sets each known bug off. Each function takes that out of a trace, changing as little else as it
+//! can, and says whether it was there.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allocheck_model::policy::Settings;
+use allocheck_model::sim::Call;
+use allocheck_model::{Bytes, Op, PoolId, StreamId, Trace};
+
+/// The state of the allocator before an op, as far as the bugs care.
+struct State {
+    settings: Settings,
+    /// The pools that requests are routed to, each with whether that is a capture.
+    open: BTreeMap<PoolId, bool>,
+}
+
+/// Drops the ops that `is_trigger` picks, and says whether there were any.
+fn drop_ops(trace: &mut Trace, mut is_trigger: impl FnMut(&mut Op, &State) -> bool) -> bool {
+    let mut policy = trace.setup.policy.clone().unwrap_or_default();
+    let mut state = State { settings: policy.settings().clone(), open: BTreeMap::new() };
+    let before = trace.ops.len();
+    trace.ops.retain_mut(|op| {
+        let stays = !is_trigger(op, &state);
+        match op {
+            Op::Enter(pool) => _ = state.open.entry(*pool).or_insert(false),
+            Op::Capture(pool, _) => _ = state.open.entry(*pool).or_insert(true),
+            Op::Leave(pool) => _ = state.open.remove(pool),
+            Op::Configure(conf) if stays => {
+                policy = policy.reconfigured(conf).unwrap_or(policy.clone());
+                state.settings = policy.settings().clone();
+            }
+            _ => {}
+        }
+        stays
+    });
+    trace.ops.len() < before
+}
+
+/// Shows each op to `edit`, and says whether that ever said yes.
+fn edit_ops(trace: &mut Trace, mut edit: impl FnMut(&mut Op, &State) -> bool) -> bool {
+    let mut any = false;
+    drop_ops(trace, |op, state| {
+        any |= edit(op, state);
+        false
+    });
+    any
+}
+
+pub(super) fn has_expandable_segments(trace: &mut Trace) -> bool {
+    edit_ops(trace, |_, state| state.settings.expandable)
+}
+
+pub(super) fn has_uses(trace: &Trace) -> bool {
+    trace.ops.iter().any(|op| matches!(op, Op::Use(..)))
+}
+
+/// `record_stream` inside `use_mem_pool` or a capture, or only inside a capture.
+pub(super) fn uses_while_routing(trace: &mut Trace, only_captures: bool) -> bool {
+    drop_ops(trace, |op, state| {
+        matches!(op, Op::Use(..)) && state.open.values().any(|capture| *capture || !only_captures)
+    })
+}
+
+/// A split limit that comes into force while the allocator runs, and a request that then flushes.
+pub(super) fn late_split_limit(trace: &mut Trace) -> bool {
+    let mut policy = trace.setup.policy.clone().unwrap_or_default();
+    // While expandable segments are on, even an oversize block is split.
+    let splitting = |settings: &Settings| (settings.max_split, settings.expandable);
+    let came_late = drop_ops(trace, |op, _| {
+        let Op::Configure(conf) = op else { return false };
+        let Ok(next) = policy.reconfigured(conf) else { return false };
+        let is_late = next.settings().max_split != Settings::NO_MAX_SPLIT
+            && splitting(next.settings()) != splitting(policy.settings());
+        if !is_late {
+            policy = next;
+        }
+        is_late
+    });
+    came_late && ends_in_a_request(trace)
+}
+
+fn ends_in_a_request(trace: &Trace) -> bool {
+    matches!(trace.ops.last(), Some(Op::Alloc { .. }))
+}
+
+/// A last request that is made while a pool that lends is open.
+pub(super) fn request_beside_open_lender(trace: &mut Trace) -> bool {
+    let (mut lenders, mut one_is_open) = (BTreeSet::new(), false);
+    edit_ops(trace, |op, state| {
+        one_is_open = state.open.keys().any(|pool| lenders.contains(pool));
+        if let Op::Pool(pool, options) = op
+            && std::mem::take(&mut options.use_on_oom)
+        {
+            lenders.insert(*pool);
+        }
+        false
+    });
+    one_is_open && ends_in_a_request(trace)
+}
+
+/// Requests that go to a private pool while expandable segments are on.
+pub(super) fn expandable_pools(trace: &mut Trace) -> bool {
+    drop_ops(trace, |op, state| {
+        let is_private = |pool| pool != PoolId::DEFAULT || !state.open.is_empty();
+        matches!(*op, Op::Alloc { pool, .. } if state.settings.expandable && is_private(pool))
+    })
+}
+
+/// The release of a pool that has had such requests.
+pub(super) fn release_of_expandable_pool(trace: &mut Trace) -> bool {
+    let mut expandable = BTreeSet::new();
+    drop_ops(trace, |op, state| match op {
+        Op::Alloc { pool, .. } if state.settings.expandable => {
+            expandable.extend(state.open.keys().chain([&*pool]).copied());
+            false
+        }
+        Op::Release(pool) => expandable.contains(pool),
+        _ => false,
+    })
+}
+
+/// Failures of these driver calls. The ops stay and never come due, so the same checks are made.
+pub(super) fn injected_failures(trace: &mut Trace, calls: &[Call]) -> bool {
+    edit_ops(trace, |op, _| match op {
+        Op::Refuse(refusal) if refusal.call == Call::Any || calls.contains(&refusal.call) => {
+            std::mem::replace(&mut refusal.after, u32::MAX) != u32::MAX
+        }
+        _ => false,
+    })
+}
+
+/// A last request that is rounded to 0.
+pub(super) fn size_that_wraps(trace: &mut Trace) -> bool {
+    let largest_sound = Bytes(u64::MAX - 255);
+    let Some(Op::Alloc { request, .. }) = trace.ops.last_mut() else { return false };
+    std::mem::replace(&mut request.size, largest_sound) > largest_sound
+}
+
+/// A third stream. All but that of the last request become one, so bytes still go from one to the other.
+pub(super) fn third_stream(trace: &mut Trace) -> bool {
+    let Some(&Op::Alloc { request: last, .. }) = trace.ops.last() else { return false };
+    let (other, mut others) = (StreamId(u32::from(last.stream.0 == 0)), BTreeSet::new());
+    for op in &mut trace.ops {
+        let is_request = matches!(op, Op::Alloc { .. });
+        if let Some(stream) = op.stream_mut().filter(|stream| **stream != last.stream) {
+            others.extend(is_request.then_some(*stream));
+            *stream = other;
+        }
+    }
+    others.len() >= 2
+}
