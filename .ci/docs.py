@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 READERS_FILES = """
 ln -s "$ROOT/examples" "$ROOT/impls" .
@@ -30,7 +30,7 @@ cp examples/chapter/fragmentation.trace crash.trace
 """
 
 SHORTENINGS = [
-    (r"--time \w+", "--time 1s"),
+    (r"--time \w+", "--time 1m --cases 1000"),
     (r"^(allocheck (check|gate)\b(?!.*--time).*)", r"\1 --cases 100 --seed 1"),
     (r"^(allocheck gate .*)", r"\1 --max-slowdown inf"),
     (r"^(allocheck bench.*)", r"\1 --rounds 1 --slice 5ms"),

@@ -54,11 +54,22 @@ impl Allocator for FirstFit {
 
 #[cfg(test)]
 mod tests {
+    use allocheck_harness::{Campaign, InProcess};
+
     use super::FirstFit;
 
     #[test]
     fn first_fit_is_correct() {
         allocheck_harness::assert_correct(|_, device| FirstFit::new(device, false));
+    }
+
+    #[test]
+    #[ignore = "runs 150,000 cases"]
+    fn first_fit_is_correct_under_other_seeds() {
+        let subject = InProcess::new(|_, device| FirstFit::new(device, false));
+        for seed in 1..=5 {
+            Campaign { seed, ..Campaign::default() }.run(&subject).unwrap().assert_passed();
+        }
     }
 
     #[test]
