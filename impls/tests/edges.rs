@@ -1,4 +1,4 @@
-//! Edges that generated cases rarely or never reach. Mutation testing found each one untested.
+//! Edges that generated cases rarely or never reach.
 
 use allocheck_harness::{InProcess, Replay, Subject};
 use allocheck_impls::fast::Totals;

@@ -48,7 +48,7 @@ impl<S: Stats> Fast<S> {
                 continue;
             }
             let requested = requests[live.len()].0;
-            self.blocks.make_live(block, requested);
+            self.blocks.make_live(Handle { block, bin }, requested);
             self.stats.allocated(home.kind, span.size.0, requested);
             self.count_oversize(span.size.0, 1);
             if !expandable {

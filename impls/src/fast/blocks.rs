@@ -4,14 +4,17 @@
 //! links say whether its neighbours are free: a free never waits to read a neighbour that is live.
 //!
 //! Ids are not checked against the arena's length, which saves up to a tenth of an op. The arena never
-//! shrinks, every id in a link was made by it, and a caller's handle goes through [`Blocks::checked`].
+//! shrinks, every id in a link was made by it, and a caller's handle goes through [`Blocks::is_named`].
 //! Builds with debug assertions, as the tests and the fuzz targets are, check every id.
 #![allow(unsafe_code, reason = "the benchmarks show that it pays")]
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ops::Index;
 
 use allocheck_model::{Address, Bytes, Span};
+
+use super::{BinId, Handle};
 
 /// Where a block is in the arena, in the 8-byte steps that a processor can index by.
 pub(super) type BlockId = u32;
@@ -43,6 +46,9 @@ pub(super) enum State {
 const STATE_BITS: u64 = 7;
 const EXPANDABLE_BIT: u64 = 8;
 
+/// Stands for any difference between a block and its request that is too large to keep in the block.
+const HUGE_PADDING: u32 = u32::MAX;
+
 /// A block's id, and whether that block is free.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Neighbour(u32);
@@ -71,7 +77,7 @@ pub(super) struct Node {
     pub size: u64,
     pub below: Neighbour,
     pub above: Neighbour,
-    /// A free block's links in its bin. Any other keeps the halves of its requested size here.
+    /// A free block's links in its bin. One that was handed out keeps its bin and its padding here.
     pub children: [Cell<u32>; 2],
 }
 
@@ -101,16 +107,6 @@ impl Node {
         self.is_whole() && !self.is_expandable()
     }
 
-    #[inline]
-    pub fn requested(&self) -> u64 {
-        u64::from(self.children[1].get()) << 32 | u64::from(self.children[0].get())
-    }
-
-    #[inline]
-    fn note_request(&mut self, requested: u64) {
-        self.children = [requested as u32, (requested >> 32) as u32].map(Cell::new);
-    }
-
     pub fn span(&self) -> Span {
         Span::new(Address(self.address()), Bytes(self.size))
     }
@@ -129,6 +125,8 @@ pub(super) struct Blocks {
     segments_made: u64,
     /// The ids that are not in use, linked through their first child.
     unused: BlockId,
+    /// The requested size of each block whose padding is [`HUGE_PADDING`] or more.
+    heavily_padded: BTreeMap<BlockId, u64>,
 }
 
 impl Index<BlockId> for Blocks {
@@ -145,14 +143,45 @@ impl Index<BlockId> for Blocks {
 impl Blocks {
     pub fn new(oldest_first: bool) -> Blocks {
         let ages = vec![0; usize::from(oldest_first)];
-        Blocks { nodes: vec![Node::default()], ages, segments_made: 0, unused: EDGE }
+        let (nodes, heavily_padded) = (vec![Node::default()], BTreeMap::new());
+        Blocks { nodes, ages, segments_made: 0, unused: EDGE, heavily_padded }
     }
 
-    /// The way in for an id that came from a caller.
+    /// Whether a caller's handle names a block in that state. A block that went to another bin than its
+    /// own would leave links behind that lead anywhere.
     #[inline(always)]
-    pub fn checked(&self, id: BlockId) -> &Node {
-        assert!(self.has(id), "the handle is not one of this allocator's");
-        &self[id]
+    pub fn is_named(&self, Handle { block, bin }: Handle, state: State) -> bool {
+        assert!(self.has(block), "the handle is not one of this allocator's");
+        self[block].is(state) && self[block].children[0].get() == bin.0
+    }
+
+    /// What was asked for when a block was handed out.
+    #[inline(always)]
+    pub fn requested(&self, id: BlockId) -> u64 {
+        match self[id].children[1].get() {
+            HUGE_PADDING => self.heavily_padded_request(id),
+            padding => self[id].size - u64::from(padding),
+        }
+    }
+
+    #[cold]
+    fn heavily_padded_request(&self, id: BlockId) -> u64 {
+        self.heavily_padded[&id]
+    }
+
+    #[inline(always)]
+    fn note_request(&mut self, id: BlockId, bin: BinId, requested: u64) {
+        let padding = match u32::try_from(self[id].size.wrapping_sub(requested)) {
+            Ok(padding) if padding != HUGE_PADDING => padding,
+            _ => self.note_heavily_padded(id, requested),
+        };
+        self.node_mut(id).children = [bin.0, padding].map(Cell::new);
+    }
+
+    #[cold]
+    fn note_heavily_padded(&mut self, id: BlockId, requested: u64) -> u32 {
+        self.heavily_padded.insert(id, requested);
+        HUGE_PADDING
     }
 
     #[inline(always)]
@@ -179,19 +208,23 @@ impl Blocks {
     }
 
     #[inline(always)]
-    pub fn make_live(&mut self, id: BlockId, requested: u64) {
-        self.node_mut(id).note_request(requested);
+    pub fn make_live(&mut self, Handle { block: id, bin }: Handle, requested: u64) {
+        self.note_request(id, bin, requested);
         self.set_state(id, State::Live);
     }
 
     /// Makes the low `size` bytes of a free block live, and returns the rest as a new free block.
     #[inline(always)]
-    pub fn split_live(&mut self, id: BlockId, size: u64, requested: u64) -> BlockId {
+    pub fn split_live(
+        &mut self,
+        Handle { block: id, bin }: Handle,
+        size: u64,
+        requested: u64,
+    ) -> BlockId {
         let below = self[id].below.id();
         let rest = self.cut(id, size, [State::Live, State::Free]);
-        let node = self.node_mut(id);
-        node.tag(State::Live);
-        node.note_request(requested);
+        self.node_mut(id).tag(State::Live);
+        self.note_request(id, bin, requested);
         self.node_mut(below).above = Neighbour::new(id, State::Live);
         rest
     }

@@ -216,10 +216,10 @@ impl<S: Stats> Fast<S> {
             self.count_oversize(size, 1);
         }
         if splits {
-            let spare = self.blocks.split_live(block, size, requested);
+            let spare = self.blocks.split_live(handle, size, requested);
             self.bins[bin.index()].insert(&self.blocks, spare);
         } else {
-            self.blocks.make_live(block, requested);
+            self.blocks.make_live(handle, requested);
         }
         Allocation::new(Address(address), Bytes(size), handle.into())
     }
@@ -230,7 +230,7 @@ impl<S: Stats> Fast<S> {
     /// If the handle names no live block.
     #[inline(always)]
     pub fn release(&mut self, device: &mut dyn Device, handle: Handle) {
-        if !self.blocks.checked(handle.block).is(State::Live) {
+        if !self.blocks.is_named(handle, State::Live) {
             return self.release_unusual(device, handle);
         }
         self.count_free(handle);
@@ -257,7 +257,7 @@ impl<S: Stats> Fast<S> {
     #[inline(always)]
     fn complete(&mut self, device: &mut dyn Device, Handle { block, bin }: Handle) {
         let size = self.blocks[block].size;
-        self.stats.completed(bin.kind(), size, self.blocks[block].requested());
+        self.stats.completed(bin.kind(), size, self.blocks.requested(block));
         let (block, neighbours) = self.absorb_free_neighbours(bin, block);
         if S::FULL && !self.blocks[block].is_expandable() {
             let (is_split, merged) = (!self.blocks[block].is_whole(), self.blocks[block].size);

@@ -54,8 +54,8 @@ impl<S: Stats> Fast<S> {
         if handle == Handle::NULL || self.bins[handle.bin.index()].home.stream == stream {
             return;
         }
-        let node = self.blocks.checked(handle.block);
-        assert!(node.is(State::Live) || node.is(State::Shared), "the handle names no live block");
+        let is_named = |state| self.blocks.is_named(handle, state);
+        assert!(is_named(State::Live) || is_named(State::Shared), "the handle names no live block");
         self.blocks.set_state(handle.block, State::Shared);
         let streams = &mut self.streams.sharing.entry(handle.block).or_default().streams;
         match streams.binary_search_by_key(&stream, |(known, _)| *known) {
@@ -70,7 +70,7 @@ impl<S: Stats> Fast<S> {
         if handle == Handle::NULL {
             return;
         }
-        assert!(self.blocks[handle.block].is(State::Shared), "the handle names no live block");
+        assert!(self.blocks.is_named(handle, State::Shared), "the handle names no live block");
         self.count_free(handle);
         self.blocks.set_state(handle.block, State::Pending);
         self.streams.pending += 1;
