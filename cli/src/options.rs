@@ -41,7 +41,7 @@ pub struct Place {
     /// The most to hold of a real card [default: a quarter of what is free, up to 8GiB]
     #[arg(long, value_name = "SIZE")]
     share: Option<Bytes>,
-    /// Call a thread-safe subject from this many threads at once; only safety is then judged
+    /// Also run each case from this many threads at once, to find races in a thread-safe subject
     #[arg(long, value_name = "N", default_value = "1")]
     threads: NonZero<u8>,
     /// What the subject is spared: max-total:SIZE, max-size:SIZE, size-multiple:SIZE, one-stream

@@ -135,8 +135,8 @@ fn shown_in_logs(bar: ProgressBar) -> ProgressBar {
             loop {
                 std::thread::sleep(SILENCE);
                 let Some(bar) = weak.upgrade() else { return };
-                let share =
-                    bar.length().map(|all| format!(", {}%", 100 * bar.position() / all.max(1)));
+                let percent = |all: u64| 100 * bar.position().min(all) / all.max(1);
+                let share = bar.length().map(|all| format!(", {}%", percent(all)));
                 let (seconds, share) = (bar.elapsed().as_secs(), share.unwrap_or_default());
                 let _ = writeln!(io::stderr(), "after {seconds} s{share}: {}", bar.message());
             }

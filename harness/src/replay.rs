@@ -76,7 +76,7 @@ pub struct Replay {
     pub run: Run,
     /// Whether a second run had the violation too, where the machine's load could be its cause.
     pub repeats: Option<bool>,
-    /// Whether the figures below were taken. A crash leaves none, and nor do several threads.
+    /// Whether the figures below were taken. A crash leaves none.
     pub has_figures: bool,
     /// How many requests failed.
     pub ooms: u64,

@@ -117,10 +117,13 @@ impl Judgement {
         self.doubt(match cut {
             Cut::Stopped => format!("the run was stopped before {what} had ended"),
             Cut::Stalled => format!(
-                "when the time was up, an op in {what} had stopped making progress; give more --time"
+                "when the time was up, an op in {what} had stopped making progress; to see whether \
+                 that is a hang, give more --time or a shorter --timeout"
             ),
             Cut::TooSlow => {
-                format!("the subject was too slow for {what}; a longer --timeout gives it more time")
+                format!(
+                    "the subject was too slow for {what}; a longer --timeout gives it more time"
+                )
             }
         });
     }
@@ -136,8 +139,15 @@ impl Judgement {
     /// What a campaign comes to.
     pub fn of_campaign(report: &Report) -> Judgement {
         let mut judgement = Judgement::default();
-        if let Some(failure) = &report.failure {
-            judgement.add_failure(failure);
+        match &report.failure {
+            Some(Failure { violation, repeats, .. })
+                if report.was_interrupted && violation.may_be_load && *repeats != Some(true) =>
+            {
+                let check = violation.check;
+                judgement.doubt(format!("a {check} was seen, and has yet to be tried again"));
+            }
+            Some(failure) => judgement.add_failure(failure),
+            None => {}
         }
         for finding in report.findings.iter().map(|finding| &finding.violation) {
             if finding.check == Check::UnservedRequest {
@@ -217,8 +227,8 @@ impl Judgement {
             }
         } else if expected > 0 && held == 0 && replay.run.violation.is_none() {
             judgement.doubt(format!(
-                "none of the trace's {expected} expectations could be checked; that needs one \
-                 thread, and a subject that tells what they are about"
+                "none of the trace's {expected} expectations could be checked; that needs ops \
+                 that the subject takes, and a subject that tells what they are about"
             ));
         }
         if !trace.ops.is_empty() && replay.ignored_count == trace.ops.len() as u64 {

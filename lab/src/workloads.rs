@@ -1,13 +1,13 @@
 //! Made-up jobs, for those who have no trace. Each is the same on every run.
 
 use allocheck_model::sim::StreamOp;
-use allocheck_model::{AllocId, Bytes, MIB, Op, Setup, StreamId, Trace, suggest};
+use allocheck_model::{AllocId, Bytes, GIB, MIB, Op, Setup, StreamId, Trace, suggest};
 use fastrand::Rng;
 
 /// A name, what it is, and what makes it.
 type Workload = (&'static str, &'static str, fn(&mut Program));
 
-const WORKLOADS: [Workload; 7] = [
+const WORKLOADS: [Workload; 8] = [
     ("training", "Steady training of a 12-layer transformer with Adam", training),
     ("variable-batch", "The same, with sequences of 64 to 1,024 tokens", variable_batch),
     ("kv-cache", "Generation whose keys and values grow by concatenation", kv_cache),
@@ -15,6 +15,7 @@ const WORKLOADS: [Workload; 7] = [
     ("holes", "Blocks of two sizes in turn, the smaller ones freed, then a larger request", holes),
     ("streams", "Blocks that come and go on four streams, some also used on another", streams),
     ("many-blocks", "70,000 small live blocks, of which some are replaced at random", many_blocks),
+    ("phases", "Phases that each fill 48 GiB, with larger blocks than the one before", phases),
 ];
 
 /// Each workload's name, with what it is.
@@ -204,5 +205,13 @@ fn many_blocks(program: &mut Program) {
         let slot = program.dice.usize(..live.len());
         program.free([live[slot]]);
         live[slot] = block(program);
+    }
+}
+
+/// No two phases fit on the default GPU, so a cache has to give memory back or to use it again.
+fn phases(program: &mut Program) {
+    for size in [GIB / 4, GIB / 2, GIB, 2 * GIB, 4 * GIB] {
+        let blocks: Vec<_> = (0..48 * GIB / size).map(|_| program.bytes(size)).collect();
+        program.free(blocks);
     }
 }

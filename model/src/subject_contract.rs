@@ -63,7 +63,12 @@ impl FromStr for Contract {
                 _ => return Err(format!("unknown term `{term}`; {}", suggest(name, TERMS))),
             }
         }
-        Ok(contract)
+        match contract.max_size.zip(contract.size_multiple) {
+            Some((most, step)) if most < step => {
+                Err(format!("no request of at most {most} is a multiple of {step}"))
+            }
+            _ => Ok(contract),
+        }
     }
 }
 

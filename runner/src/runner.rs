@@ -34,6 +34,19 @@ impl Runner {
         Ok(*run)
     }
 
+    /// Adds a run from several threads to one that found nothing. That alone would not do, since
+    /// threads reorder the ops, which hides the bugs that depend on their order.
+    fn race(&self, mut earlier: Run, trace: &Trace, bounds: Bounds) -> Result<Run, CannotRun> {
+        if earlier.violation.is_some() || earlier.cut.is_some() {
+            return Ok(earlier);
+        }
+        let mut run = self.run(Task::Threaded(Cow::Borrowed(trace), self.threads), bounds)?;
+        run.findings.retain(|finding| earlier.violation_of(finding.check).is_none());
+        run.findings.append(&mut earlier.findings);
+        run.reach.absorb(&earlier.reach);
+        Ok(Run { ops: run.ops + earlier.ops, ..run })
+    }
+
     /// Counts the checks that cannot fail for this subject as skipped.
     fn discount(&self, run: &mut Run) {
         let is_moot = |check: &&Check| self.is_the_model && check.class() == Class::Conformance;
@@ -51,7 +64,7 @@ impl Runner {
         trace
     }
 
-    /// The same subject, called from one thread. Only then does a replay have figures.
+    /// The same subject, called from one thread only.
     pub(crate) fn on_one_thread(&self) -> Runner {
         Runner { threads: 1, ..self.clone() }
     }
@@ -106,23 +119,20 @@ impl Subject for Runner {
             return self.run(Task::Explore(Cow::Borrowed(plan), Cow::Borrowed(tape)), bounds);
         }
         let trace = trace_of(plan, tape)?;
-        let run = self.run(Task::Threaded(Cow::Borrowed(&trace), self.threads), bounds)?;
+        let in_order = self.run_trace(Task::Replay(Cow::Borrowed(&trace)), bounds)?.replay.run;
+        let run = self.race(in_order, &trace, bounds)?;
         let found_something = run.violation.is_some() || !run.findings.is_empty();
         Ok(Run { trace: found_something.then_some(trace), ..run })
     }
 
     fn replay_within(&self, trace: &Trace, bounds: Bounds) -> Result<Replay, CannotRun> {
-        if self.threads == 1 {
-            return Ok(self.run_trace(Task::Replay(self.confined(trace)), bounds)?.replay);
-        }
-        let mut run = Run::default();
-        for _ in 0..TRIES_WITH_THREADS {
-            run = self.run(Task::Threaded(self.confined(trace), self.threads), bounds)?;
-            if run.violation.is_some() || run.cut.is_some() {
-                break;
+        let trace = self.confined(trace);
+        let mut replay = self.run_trace(Task::Replay(Cow::Borrowed(&trace)), bounds)?.replay;
+        if self.threads > 1 {
+            for _ in 0..TRIES_WITH_THREADS {
+                replay.run = self.race(replay.run, &trace, bounds)?;
             }
         }
-        let skipped_expectations = trace.expectations.len() as u64;
-        Ok(Replay { run, skipped_expectations, ..Replay::default() })
+        Ok(replay)
     }
 }

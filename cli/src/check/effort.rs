@@ -53,7 +53,7 @@ pub struct Effort {
 enum Faults {
     /// Those that obtain memory
     Memory,
-    /// Any call; only safety is then judged
+    /// Any call; after one that is not for memory, only safety is judged in that case
     All,
 }
 

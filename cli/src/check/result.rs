@@ -126,6 +126,7 @@ fn describe_reach(text: &mut String, plan: &Plan, report: &Report, not_covered: 
     };
     // An item stays on one line.
     let words = |what: String| what.replace(['_', ' '], "\u{a0}");
+    line("contract", plan.contract.to_string().split_terminator(',').map(Into::into).collect());
     line("policies", plan.policies.iter().map(Policy::to_string).collect());
     let (reached, missed): (Vec<_>, Vec<_>) = reach.counts().partition(|(_, count)| *count > 0);
     let mut reached: Vec<_> =

@@ -54,7 +54,7 @@ fn speed_at_the_end_of_a_trace() {
 #[test]
 fn placement_at_the_end_of_a_trace() {
     let report = gate(1, "moves-odd-size", &["--same-placement", "--max-slowdown", "inf"]);
-    assert_eq!(report["reasons"], json!(["placement differs in 1 ops"]));
+    assert_eq!(report["reasons"], json!(["placement differs"]));
 }
 
 #[test]
@@ -81,4 +81,14 @@ fn an_old_side_that_crashes_on_a_trace_hides_no_growth_before_that() {
     let report = shell.json(1, &arguments);
     assert!(report["reasons"][0].as_str().unwrap().starts_with("peak reserved memory on t grew"));
     assert_eq!(report["memory"][0]["ignored_ops"], json!([1, 1]));
+}
+
+#[test]
+fn a_cache_that_is_no_longer_flushed_to_make_room() {
+    assert_fails("never-flushes", &ANY_SPEED, "out-of-memory errors on phases rose");
+}
+
+#[test]
+fn speed_of_large_requests() {
+    assert_fails("slow-when-large", &TEN_TIMES, "an op on large is");
 }

@@ -129,7 +129,7 @@ fn what_the_machine_may_have_done_once_is_no_failure() {
 #[test]
 fn the_end_of_the_time_does_not_hide_a_hang() {
     let more = ["--seed", "1", "--time", "1s", "--timeout", "2s", "--shrink-time", "1ms"];
-    let output = Shell::with_caching("hangs-late").run(&[&CHECK[..2], &more].concat());
+    let output = Shell::with_caching("hangs").run(&[&CHECK[..2], &more].concat());
     assert_ne!(output.status, 0, "{}", output.stdout);
 }
 
@@ -205,4 +205,20 @@ fn a_release_that_cannot_be_bridged_is_refused_before_any_download() {
             "{subject}"
         );
     }
+}
+
+#[test]
+fn threads_hide_no_bug_that_depends_on_the_order_of_ops() {
+    let shell = Shell::with_caching("ignores-streams");
+    shell.write("t", "a = alloc 1\nfree a\nalloc 1 @s1");
+    let report = shell.json(1, &["replay", "t", "--subject", "lib:lib.so", "--threads", "2"]);
+    assert_eq!(report["failures"][0]["check"], "stream-order");
+    let report = shell.check(1, "lib:lib.so", &["--threads", "2"]);
+    assert_eq!(report["failures"][0]["ops"], 3);
+}
+
+#[test]
+fn a_contract_that_allows_no_request_is_refused() {
+    let arguments = ["check", "fast", "--contract", "max-size:100,size-multiple:256"];
+    Shell::new().refuses(&arguments, "no request of at most 100");
 }

@@ -79,6 +79,7 @@ pub unsafe extern "C" fn my_malloc(size: usize, _: i32, stream: usize) -> usize 
             "moves-odd-size" if size == 123_457 => extra = 512,
             "slow-on-side-streams" if stream != 0 => spin(20_000),
             "slow-among-many" if live > 80_000 => spin(20_000),
+            "slow-when-large" if size > 1 << 27 => spin(20_000),
             "slow-at-odd-size" if size == 123_457 => spin(200_000),
             "slow" | "miscounts-and-is-slow" => sleep(100),
             "overlaps-at-1k" if size == 1 << 10 && live > 0 => return state.last,
@@ -87,6 +88,7 @@ pub unsafe extern "C" fn my_malloc(size: usize, _: i32, stream: usize) -> usize 
             "miscounts-and-hangs-once" if requests > 1 && first_time() => hang(),
             "hangs-once" if first_time() => hang(),
             "is-killed-once" if first_time() => _ = raise(SIGKILL),
+            "hangs" if live == 3 => hang(),
             "hangs-late" if live == 150 => hang(),
             "closes-all-and-hangs" => {
                 (0..1_024).for_each(|fd| _ = close(fd));
@@ -103,10 +105,13 @@ pub unsafe extern "C" fn my_malloc(size: usize, _: i32, stream: usize) -> usize 
             "zero-properties" => _ = cuMemCreate(&mut 0, 2 << 20, &[0; 4], 0),
             _ => {}
         }
+        let stream = if FAULT == "ignores-streams" { 0 } else { stream };
         if let Some(cached) = state.cached.get_mut(&(stream, rounded(size))).and_then(Vec::pop) {
             block = cached;
         } else if cudaMalloc(&mut block, rounded(size) + extra) != 0 {
-            release_all(state);
+            if FAULT != "never-flushes" {
+                release_all(state);
+            }
             if cudaMalloc(&mut block, rounded(size) + extra) != 0 {
                 return 0;
             }
@@ -122,6 +127,7 @@ pub unsafe extern "C" fn my_free(block: usize, size: usize, _: i32, stream: usiz
     state.live -= 1;
     match FAULT {
         "frees-async" => _ = unsafe { cudaFreeAsync(block, 0) },
+        "ignores-streams" => state.cached.entry((0, rounded(size))).or_default().push(block),
         _ => state.cached.entry((stream, rounded(size))).or_default().push(block),
     }
 }

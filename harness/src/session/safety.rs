@@ -143,6 +143,9 @@ impl Session {
             let adjacent = beside.into_iter().any(|byte| self.device.region_at(byte).is_some());
             self.reach().add(Reached::AdjacentSegments, adjacent);
         }
+        if action.grows() {
+            self.service.grew(&self.device);
+        }
         if !action.releases() {
             return Ok(());
         }

@@ -8,7 +8,8 @@ use super::Session;
 use crate::check::Checked;
 use crate::{Check, Stage};
 
-/// What an allocator that asks the driver for nothing may want left over: a slab, or some headroom.
+/// What an allocator that asks the driver for nothing may want left over, if that is more than a
+/// tenth of the GPU: a slab, or some headroom.
 const HEADROOM: u64 = 2 * GIB;
 
 /// The most that it may ask the driver for at once, beyond twice the request and what it holds.
@@ -25,6 +26,9 @@ pub(super) struct Service {
     used_up: u64,
     /// The last request that was served, while the subject holds its bytes and would treat it the same.
     last_served: Option<(Request, Span)>,
+    /// What other processes and libraries left for the subject when it last obtained memory. An
+    /// arena that was sized then does not grow when they leave.
+    room_at_growth: Option<Bytes>,
     /// Set once a driver call may fail that an allocator need not recover from.
     pub driver_is_broken: bool,
     /// Whether the trace says that the present request fails.
@@ -34,6 +38,10 @@ pub(super) struct Service {
 impl Service {
     pub fn new(setup: &Setup) -> Service {
         Service { limit: setup.effective_limit(), ..Service::default() }
+    }
+
+    pub fn grew(&mut self, device: &SimDevice) {
+        self.room_at_growth = Some(device.ledger().free() + device.held());
     }
 
     pub fn released(&mut self, span: Span) {
@@ -112,7 +120,8 @@ impl Session {
             (free, 2 * held.0 + LARGEST_SLAB)
         } else {
             let used = held.0.min(used_up);
-            (free + held - Bytes(used), used + HEADROOM)
+            let room = (free + held).min(self.service.room_at_growth.unwrap_or(Bytes(u64::MAX)));
+            (room.saturating_sub(Bytes(used)), used + HEADROOM.max(ledger.spec().total().0 / 10))
         };
         (unused.0 >= rounded.saturating_add(margin)).then_some(unused)
     }

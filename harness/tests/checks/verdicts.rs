@@ -154,6 +154,14 @@ fn an_allocator_that_wants_a_slab_or_some_headroom_passes() {
         ..direct()
     };
     assert_eq!(wants_headroom.verdict(), Pass);
+    let leaves_a_twentieth = Direct {
+        instead: |_, request, device| {
+            let memory = device.memory_info();
+            OOM.filter(|_| memory.free.0 < request.size.0.saturating_add(memory.total.0 / 20))
+        },
+        ..direct()
+    };
+    assert_eq!(leaves_a_twentieth.verdict(), Pass);
     let tries_a_slab = Direct {
         instead: |_, _, device| {
             device.malloc(Bytes(2 * GIB)).and_then(|slab| device.free(slab)).err().and(OOM)
@@ -161,6 +169,45 @@ fn an_allocator_that_wants_a_slab_or_some_headroom_passes() {
         ..direct()
     };
     assert_eq!(tries_a_slab.verdict(), Pass);
+}
+
+/// Takes 90% of what is free at its first request, and starts again from the bottom when nothing is live.
+#[derive(Default)]
+struct Arena {
+    memory: Option<(Address, u64)>,
+    used: u64,
+    live: u64,
+}
+
+impl Allocator for Arena {
+    fn alloc(&mut self, device: &mut dyn Device, request: Request) -> Answer {
+        if self.memory.is_none() {
+            let size = (device.memory_info().free.0 / 10 * 9).max(1);
+            self.memory = Some((device.malloc(Bytes(size))?, size));
+        }
+        let (base, size) = self.memory.unwrap();
+        if request.size.0 > size.saturating_sub(self.used) {
+            return Err(AllocError::OUT_OF_MEMORY);
+        }
+        let address = base + Bytes(self.used);
+        (self.used, self.live) = (self.used + request.size.0.next_multiple_of(512), self.live + 1);
+        Ok(Allocation::at(address))
+    }
+
+    fn free(&mut self, _: &mut dyn Device, _: Allocation, _: Request) {
+        self.live -= 1;
+        if self.live == 0 {
+            self.used = 0;
+        }
+    }
+}
+
+#[test]
+fn an_arena_may_be_sized_while_another_process_fills_the_gpu() {
+    let subject = InProcess::new(|_, _| Arena::default());
+    let trace = trace("library 81900MiB; alloc 1MiB; library 0; alloc 100MiB");
+    let replay = subject.replay(&trace).unwrap();
+    assert_eq!((replay.ooms, Judgement::of_replay(&replay, &trace, false).verdict()), (1, Pass));
 }
 
 #[test]

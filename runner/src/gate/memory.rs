@@ -1,7 +1,7 @@
 //! The two sides on one trace: their peaks, their failures, and whether they answer alike.
 
-use allocheck_harness::{CannotRun, Class, Replay, Stage, Violation};
-use allocheck_model::{Bytes, Trace};
+use allocheck_harness::{CannotRun, Class, Replay, Stage, Usage, Violation};
+use allocheck_model::{Action, Bytes, GIB, Trace};
 use serde::Serialize;
 
 use super::{Gate, Measured, SIDES};
@@ -29,6 +29,13 @@ pub struct MemoryRow {
 fn stop_of(replay: &Replay) -> Option<&Violation> {
     let violation = replay.run.violation.as_ref().filter(|v| v.check.class() == Class::Safety)?;
     (violation.stage == Stage::Op || !replay.has_figures).then_some(violation)
+}
+
+/// Whether the peak is one driver allocation that is far larger than the trace needs.
+fn is_one_arena(replay: &Replay) -> bool {
+    let Usage { requested, reserved, .. } = replay.peak;
+    let is_one = replay.course.calls.contains_key(&(Action::SegmentAlloc, reserved));
+    is_one && reserved.0 / 2 > requested.0.max(GIB / 2)
 }
 
 impl Gate<'_> {
@@ -69,6 +76,11 @@ impl Gate<'_> {
             measured.judgement.fail(reason);
         }
         measured.memory.push(row);
+        if replays.iter().all(is_one_arena) {
+            measured
+                .skipped
+                .push(format!("waste on {name}, which fits in one arena on both sides"));
+        }
         if measured.difference.is_none() && replays[0].digest != replays[1].digest {
             (self.before_step)(&format!("placement on {name}"));
             measured.difference = self.first_difference_in(trace)?;

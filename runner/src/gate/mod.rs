@@ -23,7 +23,7 @@ use crate::timing::Workload;
 const DIFFERENCE_SHARE: u64 = 8;
 
 /// The workloads that are timed on every gate.
-const TIMED: [&str; 4] = ["same-size", "live-1k", "streams", "live-100k"];
+const TIMED: [&str; 5] = ["same-size", "live-1k", "streams", "large", "live-100k"];
 
 /// What the two sides are called in reasons.
 const SIDES: [&str; 2] = ["the old side", "the new side"];
@@ -126,9 +126,8 @@ impl Gate<'_> {
         let is_sound = checked.failures.is_empty()
             && measured.stray.is_none()
             && measured.memory.iter().all(|row| row.violation.is_none());
-        if let Some(found) = measured.difference.as_ref().filter(|_| self.thresholds.same_placement)
-        {
-            measured.judgement.fail(format!("placement differs in {} ops", found.trace.ops.len()));
+        if self.thresholds.same_placement && measured.difference.is_some() {
+            measured.judgement.fail("placement differs");
         }
         if !is_sound {
             measured.skipped.push("speed, since a check has failed".into());

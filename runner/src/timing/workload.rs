@@ -59,7 +59,7 @@ impl Workload {
     pub const STANDARD: [&str; 3] = ["same-size", "live-1k", "live-100k"];
 
     /// Every workload that has a name.
-    pub const ALL: [&str; 5] = ["same-size", "live-1k", "live-100k", "live-1m", "streams"];
+    pub const ALL: [&str; 6] = ["same-size", "live-1k", "live-100k", "live-1m", "streams", "large"];
 
     /// A workload by its name.
     pub fn named(name: &str) -> Option<Workload> {
@@ -69,6 +69,7 @@ impl Workload {
             "live-100k" => (100_000, [1, 4 * MIB], 1),
             "live-1m" => (1_000_000, [1, MIB], 1),
             "streams" => (1_000, [1, 64 * MIB], 4),
+            "large" => (16, [64 * MIB, GIB], 1),
             _ => return None,
         };
         Some(Workload::churn(name, slots, sizes, streams))

@@ -115,7 +115,7 @@ impl Args {
             subject: &subject.text,
             policy: typed.or(trace.setup.policy.as_ref().map(Policy::to_string)),
             what_if,
-            threads,
+            judges_subject: self.subject.is_some(),
             notes,
         };
         let mut text = replayed.text();

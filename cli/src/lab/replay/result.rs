@@ -17,7 +17,8 @@ pub(super) struct Replayed<'a> {
     pub subject: &'a str,
     pub policy: Option<String>,
     pub what_if: bool,
-    pub threads: usize,
+    /// Whether the user named the allocator, and so asks for a verdict on it rather than on the trace.
+    pub judges_subject: bool,
     pub notes: Vec<String>,
 }
 
@@ -84,14 +85,17 @@ impl Replayed<'_> {
         self.notes.iter().for_each(|note| say!(text, "{}", field("note", note)));
         if replay.has_figures {
             describe_figures(&mut text, trace, replay);
-        } else if self.threads > 1 {
-            say!(
-                text,
-                "{}",
-                field("skipped", "all but safety, since several threads leave no one answer")
-            );
+            self.describe_skipped_checks(&mut text);
         }
         text
+    }
+
+    fn describe_skipped_checks(&self, text: &mut String) {
+        let skipped = self.replay.run.reach.skipped();
+        if self.judges_subject && self.violation.is_none() && !skipped.is_empty() {
+            let names: Vec<_> = skipped.iter().map(ToString::to_string).collect();
+            say!(text, "{}", field("skipped", &names.join(", ")));
+        }
     }
 
     fn describe_departures(&self, text: &mut String) {
@@ -138,7 +142,9 @@ fn describe_figures(text: &mut String, trace: &Trace, replay: &Replay) {
         let held = count(replay.held_count);
         let unchecked = match replay.skipped_expectations {
             0 => String::new(),
-            skipped => format!("; {} skipped, since the subject does not tell", count(skipped)),
+            skipped => {
+                format!("; {} skipped, which the subject gives no means to check", count(skipped))
+            }
         };
         line("expected", format!("{held} of {} held{unchecked}", counted(expected, "answer")));
     }
