@@ -77,7 +77,9 @@ pub(super) fn fold_into_others(shrinker: &mut Shrinker) {
         let _ = rooms.into_iter().any(|room| {
             shrinker.attempt(|trace| {
                 remove(trace, |other| other == index);
-                trace.setup.device.capacity = trace.setup.device.capacity.saturating_sub(room);
+                // No GPU has no memory at all, and a subject may rely on that.
+                let capacity = &mut trace.setup.device.capacity;
+                *capacity = capacity.saturating_sub(room).max(Bytes::mib(1).min(*capacity));
                 trace.setup.limit = trace.setup.limit.map(|limit| limit.saturating_sub(room));
             })
         });

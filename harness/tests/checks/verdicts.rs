@@ -8,11 +8,12 @@ use allocheck_harness::Verdict::{Approximate, Fail, Inconclusive, Pass};
 use allocheck_harness::generate::Tape;
 use allocheck_harness::model::{
     Address, AllocError, Allocation, Allocator, Bytes, Counter, Counters, Device, Features, GIB,
-    Request, Trace,
+    Op, Request, Trace,
 };
+use allocheck_harness::shrink::shrink;
 use allocheck_harness::{
-    Bounds, Budget, Campaign, CannotRun, Check, Cut, InProcess, Judgement, Plan, Replay, Report,
-    Run, Stage, Subject, Verdict, Violation, assert_correct,
+    Bounds, Budget, Campaign, CannotRun, Check, Cut, Failure, InProcess, Judgement, Plan, Replay,
+    Report, Run, Stage, Subject, Verdict, Violation, assert_correct,
 };
 
 use crate::liar::{Answer, HONEST, Lies, UNCOUNTED, trace};
@@ -442,4 +443,18 @@ fn a_guess_excuses_a_mismatch_only_while_the_peak_is_near() {
         ..HONEST
     };
     assert_eq!(verdict(overlapping, "inferred x; alloc 1; expect ok"), Fail);
+}
+
+#[test]
+fn shrinking_makes_no_gpu_without_memory() {
+    let size =
+        |op: &Op| if let Op::Alloc { request, .. } = op { request.size } else { Bytes::ZERO };
+    let violation = Violation { step: 1, ..*Check::Crash.broken("full") };
+    let mut overfills = |trace: &Trace| {
+        assert_ne!(trace.setup.device.capacity, Bytes::ZERO);
+        let is_full = trace.ops.iter().map(size).sum::<Bytes>() > trace.setup.device.capacity;
+        is_full.then(|| Violation { step: trace.ops.len() - 1, ..violation.clone() })
+    };
+    let failure = Failure::new(violation.clone(), trace("capacity 2MiB; alloc 2MiB; alloc 1"));
+    assert_eq!(shrink(failure, &[], &mut overfills, &|| false).trace.ops.len(), 1);
 }
