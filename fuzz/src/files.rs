@@ -58,7 +58,7 @@ pub fn parsers(bytes: &[u8]) -> Verdict {
         true => &|setup, _| model_of(setup),
         false => &|setup, _| Box::new(Fast::<Full>::new(setup)),
     };
-    match replay(subject, &trace, &mut |_, _| {}).ok().and_then(|replay| replay.run.violation) {
+    match replay(subject, &trace, &mut ()).ok().and_then(|replay| replay.run.violation) {
         None => Ok(()),
         Some(violation) => Err(annotated(violation, &trace)),
     }

@@ -29,6 +29,8 @@
 mod bounds;
 mod campaign;
 mod check;
+mod checks;
+mod exec;
 mod failure;
 pub mod generate;
 mod guard;
@@ -44,15 +46,17 @@ pub use allocheck_model as model;
 pub use bounds::{Bounds, Clock, Cut, Limits, Watcher};
 pub use campaign::{Budget, Campaign, Progress, Report, Shard};
 pub use check::{Check, Class, Stage, Violation};
+pub use checks::Live;
+pub use exec::{Caller, Executor, Response, Usage, change_device};
 pub use failure::Failure;
 pub use generate::Plan;
 pub use guard::catch_crash;
 pub use reach::{Reach, Reached};
 pub use replay::{
-    BlocklessOps, Course, Departure, RecordedPeaks, Replay, Unchecked, Usage, replay,
-    replay_watched, replay_without_model,
+    Course, Departure, Observer, RecordedPeaks, Replay, replay, replay_watched,
+    replay_without_model,
 };
-pub use session::{Live, Session};
+pub use session::Session;
 pub use subject::{CannotRun, Factory, InProcess, Run, Subject, trace_of};
 pub use transcript::{Answer, Transcript, transcribe};
 pub use verdict::{Judgement, Verdict};

@@ -8,11 +8,11 @@ mod unchecked;
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 
-use allocheck_model::sim::{CardUse, SimDevice};
+use allocheck_model::sim::CardUse;
 use allocheck_model::trace::{Expect, Expectation};
 use allocheck_model::{
-    Address, AllocError, AllocId, BlockState, Bytes, Counter, Counters, Home, MemoryStats, Op,
-    Segment, Span, Trace,
+    Address, AllocError, AllocId, BlockState, Bytes, Counter, Home, MemoryStats, Op, Segment, Span,
+    Trace,
 };
 use rustc_hash::FxHasher;
 use serde::{Deserialize, Serialize};
@@ -20,43 +20,12 @@ use serde::{Deserialize, Serialize};
 pub use course::Course;
 use observe::{differing_parts, observe};
 pub use recorded_peak::RecordedPeaks;
-pub use unchecked::{BlocklessOps, Unchecked};
 
 use crate::guard::guarded;
-use crate::{CannotRun, Factory, Run, Session, Violation, Watcher};
+use crate::{CannotRun, Factory, Run, Session, Usage, Violation, Watcher};
 
 /// How many departures and ignored ops are listed. The rest are only counted.
 const MOST_LISTED: usize = 20;
-
-/// The three sizes of an allocator's memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Usage {
-    /// What callers asked for.
-    pub requested: Bytes,
-    /// What their blocks take.
-    pub allocated: Bytes,
-    /// What the driver has given.
-    pub reserved: Bytes,
-}
-
-impl Usage {
-    /// What the counters say, and for one that is not kept, what is `seen` of the live blocks.
-    #[inline]
-    fn told(counters: &Counters, seen: (Bytes, Bytes), device: &SimDevice) -> Usage {
-        Usage {
-            requested: counters.get(Counter::Requested).map_or(seen.0, Bytes),
-            allocated: counters.get(Counter::Allocated).map_or(seen.1, Bytes),
-            reserved: device.held(),
-        }
-    }
-
-    #[inline]
-    fn raise_to(&mut self, now: Usage) {
-        self.requested = self.requested.max(now.requested);
-        self.allocated = self.allocated.max(now.allocated);
-        self.reserved = self.reserved.max(now.reserved);
-    }
-}
 
 /// An expectation that did not hold.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,15 +91,26 @@ pub struct Replay {
     pub live: Vec<(Address, AllocId)>,
 }
 
-/// Runs a trace on a fresh allocator. `before_op` sees the session and the index of each op before it
-/// runs, and then the session after the last op, with the number of ops. A subject without
-/// `record_stream` gets the ops in [`Trace::completion_order`].
+/// Looks on while a trace is replayed. `()` does nothing.
+#[allow(unused_variables, reason = "the names document the methods")]
+pub trait Observer {
+    /// Sees the session before the first op.
+    fn started(&mut self, session: &Session) {}
+
+    /// Sees the session after the op of that index, unless the op has stopped it.
+    fn after_op(&mut self, index: usize, applied: bool, session: &Session) {}
+}
+
+impl Observer for () {}
+
+/// Runs a trace on a fresh allocator. A subject without `record_stream` gets the ops in
+/// [`Trace::completion_order`].
 pub fn replay(
     new: &Factory,
     trace: &Trace,
-    before_op: &mut dyn FnMut(usize, &Session),
+    observer: &mut dyn Observer,
 ) -> Result<Replay, CannotRun> {
-    replay_watched(new, trace, &mut (), before_op)
+    replay_watched(new, trace, &mut (), observer)
 }
 
 /// The same under a watcher, which may end it early.
@@ -138,23 +118,23 @@ pub fn replay_watched(
     new: &Factory,
     trace: &Trace,
     watcher: &mut dyn Watcher,
-    before_op: &mut dyn FnMut(usize, &Session),
+    observer: &mut dyn Observer,
 ) -> Result<Replay, CannotRun> {
-    Ok(run(Session::start(new, &trace.setup, trace.ops.len())?, trace, watcher, before_op))
+    Ok(run(Session::start(new, &trace.setup, trace.ops.len())?, trace, watcher, observer))
 }
 
 /// The same with no model beside the subject, which halves the time and skips the conformance checks.
 pub fn replay_without_model(new: &Factory, trace: &Trace) -> Result<Replay, CannotRun> {
     let mut session = Session::start(new, &trace.setup, trace.ops.len())?;
     session.drop_model();
-    Ok(run(session, trace, &mut (), &mut |_, _| {}))
+    Ok(run(session, trace, &mut (), &mut ()))
 }
 
 fn run(
     mut session: Session,
     trace: &Trace,
     watcher: &mut dyn Watcher,
-    before_op: &mut dyn FnMut(usize, &Session),
+    observer: &mut dyn Observer,
 ) -> Replay {
     let start_was_rebuilt = !trace.setup.start.is_empty() && !session.features().adopt;
     let course = Course::of_length(trace.ops.len());
@@ -171,6 +151,9 @@ fn run(
     let (mut checked, mut moment) = (0, 0);
     let mut several_streams = false;
     let mut used_stream = None;
+    if !session.has_stopped() {
+        observer.started(&session);
+    }
     // Step 0 only looks at the start, and each later one runs an op first.
     for step in 0..=order.as_ref().map_or(trace.ops.len(), Vec::len) {
         let index = step.checked_sub(1).and_then(index_at);
@@ -183,12 +166,14 @@ fn run(
             if !session.goes_on(watcher, None) {
                 break;
             }
-            before_op(index, &session);
             script(&mut session, due);
             if let Op::Use(_, stream) = op {
                 several_streams |= used_stream.get_or_insert(stream) != &stream;
             }
             let applied = session.apply_scripted(op);
+            if !session.has_stopped() {
+                observer.after_op(index, applied, &session);
+            }
             replay.note(
                 &session,
                 index,
@@ -199,7 +184,7 @@ fn run(
         if session.has_stopped() {
             break;
         }
-        let usage = Usage::told(session.counters(), session.live_bytes(), session.device());
+        let usage = session.executor().usage_by(session.counters());
         replay.note_usage(moment, usage);
         for (index, Expectation { what, .. }) in (checked..).zip(due) {
             let is_open = matches!(what, Expect::Stat(key, _) if several_streams && MemoryStats::depends_on_stream_order(key));
@@ -211,12 +196,10 @@ fn run(
     }
     if !session.has_stopped() {
         session.move_to(trace.ops.len());
-        before_op(trace.ops.len(), &session);
         replay.note_stats(guarded(|| session.subject().memory_stats()).ok().flatten());
         replay.course.retries = session.counters().get(Counter::Retries);
         replay.layout = session.layout().ok().flatten().or_else(|| layout_from_outside(&session));
-        let live = (0..session.live_count()).map(|index| session.live_block(index));
-        replay.live = live.map(|block| (block.span.address, block.id)).collect();
+        replay.live = session.executor().live();
     }
     let ledger = session.device().ledger();
     replay.cards = ledger.cards().into_iter().map(|gpu| (gpu, ledger.card(gpu))).collect();
@@ -310,7 +293,10 @@ impl Replay {
     }
 
     fn compare(&mut self, index: usize, expected: &Expect, got: Option<Expect>) {
-        let Some(got) = got else { return self.skipped_expectations += 1 };
+        let Some(got) = got else {
+            self.skipped_expectations += 1;
+            return;
+        };
         let is_address = matches!(expected, Expect::Address(_));
         self.recorded += u64::from(is_address);
         if got == *expected {

@@ -123,6 +123,6 @@ impl Subject for InProcess {
     }
 
     fn replay_within(&self, trace: &Trace, bounds: Bounds) -> Result<Replay, CannotRun> {
-        replay_watched(&self.0, trace, &mut bounds.watcher(), &mut |_, _| {})
+        replay_watched(&self.0, trace, &mut bounds.watcher(), &mut ())
     }
 }

@@ -3,7 +3,7 @@
 use allocheck_model::{Address, Bytes, Counters, DriverCall, Op, Trace};
 use serde::{Deserialize, Serialize};
 
-use crate::{CannotRun, Factory, Replay, Session, Watcher, replay_watched};
+use crate::{CannotRun, Factory, Observer, Replay, Session, Watcher, replay_watched};
 
 /// All that one op showed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,29 +31,42 @@ pub fn transcribe(
     trace: &Trace,
     watcher: &mut dyn Watcher,
 ) -> Result<Transcript, CannotRun> {
-    let mut answers = Vec::with_capacity(trace.ops.len());
-    let (mut running, mut ops_done) = (None, 0);
-    let mut note_last = |next: usize, session: &Session| {
-        // A free that is held back for another stream runs out of its turn, or never.
-        let nothing = Answer { block: None, calls: Vec::new(), counters: *session.counters() };
-        answers.resize(answers.len().max(next).max(running.map_or(0, |last| last + 1)), nothing);
-        let Some(last) = running.replace(next) else {
-            ops_done = session.run().ops;
-            return;
-        };
-        let op = &trace.ops[last];
-        let applied = std::mem::replace(&mut ops_done, session.run().ops) != ops_done;
-        let answer = session.last_answer().filter(|_| applied && matches!(op, Op::Alloc { .. }));
+    let answers = Vec::with_capacity(trace.ops.len());
+    let mut transcriber = Transcriber { ops: &trace.ops, answers, counters: Counters::default() };
+    let replay = replay_watched(new, trace, watcher, &mut transcriber)?;
+    if replay.run.cut.is_none() && replay.run.violation.is_none() {
+        transcriber.fill_to(trace.ops.len());
+    }
+    Ok(Transcript { answers: transcriber.answers, replay })
+}
+
+struct Transcriber<'a> {
+    ops: &'a [Op],
+    answers: Vec<Answer>,
+    counters: Counters,
+}
+
+impl Transcriber<'_> {
+    /// A free that is held back for another stream runs out of its turn, or never.
+    fn fill_to(&mut self, count: usize) {
+        let nothing = Answer { block: None, calls: Vec::new(), counters: self.counters };
+        self.answers.resize(self.answers.len().max(count), nothing);
+    }
+}
+
+impl Observer for Transcriber<'_> {
+    fn after_op(&mut self, index: usize, applied: bool, session: &Session) {
+        self.fill_to(index + 1);
+        self.counters = *session.counters();
+        let is_request = applied && matches!(self.ops[index], Op::Alloc { .. });
         let calls = session.device().seen().calls.iter().filter(|call| call.action.is_recorded());
-        answers[last] = Answer {
-            block: answer.map(|(_, answer)| match answer {
+        self.answers[index] = Answer {
+            block: session.last_answer().filter(|_| is_request).map(|(_, answer)| match answer {
                 Ok(block) => Ok((block.address, block.size)),
                 Err(error) => Err(error.to_string()),
             }),
             calls: calls.copied().collect(),
-            counters: *session.counters(),
+            counters: self.counters,
         };
-    };
-    let replay = replay_watched(new, trace, watcher, &mut note_last)?;
-    Ok(Transcript { answers, replay })
+    }
 }

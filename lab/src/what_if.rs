@@ -3,12 +3,11 @@
 use std::sync::OnceLock;
 
 use allocheck_harness::{
-    Bounds, CannotRun, Judgement, Replay, Subject, Unchecked, Violation, replay_without_model,
+    Bounds, CannotRun, Executor, Judgement, Replay, Subject, Violation, replay_without_model,
 };
 use allocheck_impls::{Basic, Fast, Full};
 use allocheck_model::reference::model_of;
-use allocheck_model::{AllocId, Allocator, Bytes, Op, Policy, Setup, Trace};
-use rustc_hash::FxHashMap;
+use allocheck_model::{Allocator, Bytes, Op, Policy, Setup, Trace};
 
 use crate::lifetimes::peak_load;
 
@@ -29,8 +28,8 @@ pub fn replay_alone(trace: &Trace) -> Result<Replay, CannotRun> {
 }
 
 /// The allocator with only its counters, on its device and with no checks.
-pub(crate) fn unchecked(setup: &Setup) -> Unchecked {
-    Unchecked::start(model_or(Fast::<Basic>::new, setup), setup)
+pub(crate) fn unchecked(setup: &Setup) -> Executor {
+    Executor::start(model_or(Fast::<Basic>::new, setup), setup)
 }
 
 /// What a trace is run on.
@@ -51,43 +50,14 @@ impl Contender<'_> {
     }
 }
 
-/// The same ops with the ids of freed blocks used again, which keeps a run in the cache.
-fn compacted(mut ops: Vec<Op>) -> Vec<Op> {
-    // Id 0 is never live, and stands for any block that is not.
-    let (mut slots, mut vacant, mut made) = (FxHashMap::default(), Vec::new(), 0);
-    for op in &mut ops {
-        match op {
-            Op::Alloc { id, .. } => {
-                *id = *slots.entry(*id).or_insert_with(|| {
-                    made += u32::from(vacant.is_empty());
-                    vacant.pop().unwrap_or(AllocId(made))
-                });
-            }
-            Op::Free(id) => {
-                *id = slots.remove(id).inspect(|id| vacant.push(*id)).unwrap_or_default()
-            }
-            Op::Use(id, _) => *id = slots.get(id).copied().unwrap_or_default(),
-            _ => {}
-        }
-    }
-    ops
-}
-
-/// The ops as an allocator without `record_stream` must get them.
-struct Late {
-    order: Vec<usize>,
-    compact: Vec<Op>,
-}
-
 /// A trace that is ready for what-ifs.
 pub struct WhatIf {
     /// The trace with its answers, if they still apply. Its own policy is run on these.
     recorded: Option<Trace>,
     /// The trace without them.
     trace: Trace,
-    compact: Vec<Op>,
-    /// Made when it is first needed, and nothing if the order is the same.
-    late: OnceLock<Option<Late>>,
+    /// The ops as an allocator without `record_stream` must get them, if their order differs.
+    late: OnceLock<Option<Vec<Op>>>,
     lower_bound: Bytes,
 }
 
@@ -99,8 +69,8 @@ impl WhatIf {
         let recorded = (has_answers && trace.setup.policy.is_some()).then(|| trace.clone());
         trace.forget_answers();
         let trace = Trace { inferred: trace.inferred, ..Trace::new(trace.setup, trace.ops) };
-        let (lower_bound, compact) = (peak_load(&trace), compacted(trace.ops.clone()));
-        WhatIf { recorded, trace, compact, late: OnceLock::new(), lower_bound }
+        let lower_bound = peak_load(&trace);
+        WhatIf { recorded, trace, late: OnceLock::new(), lower_bound }
     }
 
     /// The trace's card and limit, under its own policy.
@@ -137,8 +107,7 @@ impl WhatIf {
         self.recorded.as_ref().filter(is_own)
     }
 
-    /// Runs the trace on its own card: all of it, or as far as a moment of that run's course. Only
-    /// then does [`Replay::live`] have the trace's ids.
+    /// Runs the trace on its own card: all of it, or as far as a moment of that run's course.
     pub fn replay(
         &self,
         contender: &Contender,
@@ -168,14 +137,8 @@ impl WhatIf {
             return sound(subject.replay_confirmed(&Trace::new(setup, ops), Bounds::default())?);
         }
         let run = unchecked(&setup);
-        let Some(until) = until else {
-            let ops = self.compact_for(&run);
-            return Ok(run.replay(ops));
-        };
-        Ok(match self.late_for(&run) {
-            Some(late) => run.replay(&self.ops_at(&late.order[..until])),
-            None => run.replay(&self.trace.ops[..until]),
-        })
+        let ops = self.ops_for(&run);
+        Ok(run.replay(&ops[..until.unwrap_or(ops.len())]))
     }
 
     /// Whether all get their memory, libraries and other processes too. A failed request ends the run.
@@ -184,24 +147,18 @@ impl WhatIf {
             return Ok(self.replay_on(contender, setup, None)?.shortages() == 0);
         }
         let mut run = unchecked(&setup);
-        Ok(self.compact_for(&run).iter().all(|op| run.apply(op).is_ok())
-            && run.refused_claims() == 0)
+        Ok(self.ops_for(&run).iter().all(|op| run.apply(op).is_ok()) && run.refused_claims() == 0)
     }
 
-    fn compact_for(&self, run: &Unchecked) -> &[Op] {
-        self.late_for(run).map_or(&self.compact, |late| &late.compact)
-    }
-
-    fn late_for(&self, run: &Unchecked) -> Option<&Late> {
-        let make = || {
-            let order = self.trace.completion_order()?;
-            Some(Late { compact: compacted(self.ops_at(&order)), order })
-        };
-        if run.features().record_stream { None } else { self.late.get_or_init(make).as_ref() }
-    }
-
-    fn ops_at(&self, indices: &[usize]) -> Vec<Op> {
-        indices.iter().map(|&index| self.trace.ops[index].clone()).collect()
+    fn ops_for(&self, run: &Executor) -> &[Op] {
+        let ops = &self.trace.ops;
+        let reorder =
+            || Some(self.trace.completion_order()?.iter().map(|&at| ops[at].clone()).collect());
+        if run.features().record_stream {
+            ops
+        } else {
+            self.late.get_or_init(reorder).as_ref().unwrap_or(ops)
+        }
     }
 }
 

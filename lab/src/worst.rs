@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use allocheck_harness::{Replay, Unchecked};
+use allocheck_harness::{Executor, Replay};
 use allocheck_model::trace::Expect;
 use allocheck_model::{
     AllocId, BlockState, Bytes, Counter, MIB, Op, Policy, Setup, StreamId, Trace,
@@ -228,7 +228,7 @@ fn peaks(setup: &Setup, ops: &[Op]) -> Option<[Bytes; 2]> {
 }
 
 /// Cuts the ops off after the first failure, and gives [`Goal::Oom`]'s bytes.
-fn pinned_at_failure(mut run: Unchecked, ops: &mut Vec<Op>) -> Option<Bytes> {
+fn pinned_at_failure(mut run: Executor, ops: &mut Vec<Op>) -> Option<Bytes> {
     let failure = ops.iter().position(|op| run.apply(op).is_err())?;
     ops.truncate(failure + 1);
     let layout = run.layout()?;

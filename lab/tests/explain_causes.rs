@@ -138,3 +138,14 @@ fn the_cause_that_was_set_up_is_named() {
     assert!(wrong_by_message * 20 < cases - CASES_OF_EACH, "{wrong_by_message}");
     assert!(wrong_by_trace * 20 < cases, "{wrong_by_trace}");
 }
+
+#[test]
+fn the_pool_of_the_failed_request_is_the_one_that_the_policy_chose() {
+    for (version, owner) in [("2.5", 1), ("2.11", 2)] {
+        let text = format!("policy pytorch@{version}\nenter p1\nenter p2\nalloc 100GiB");
+        let mut evidence = Evidence::default();
+        evidence.read(Input::new(std::io::Cursor::new(text)), None).unwrap();
+        let moment = Explanation::of(evidence, None).unwrap().moment.unwrap();
+        assert_eq!(moment.failure.unwrap().owner.0, owner);
+    }
+}

@@ -16,7 +16,7 @@ fn snapshot(name: &str) -> Snapshot {
 }
 
 fn run(trace: &Trace) -> Replay {
-    replay(&|setup, _| allocator_for(setup), trace, &mut |_, _| {}).unwrap()
+    replay(&|setup, _| allocator_for(setup), trace, &mut ()).unwrap()
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn damage(seed: u64) {
         }
         let Ok(mut job) = read_input(Input::new(Cursor::new(bytes)), None) else { continue };
         for _ in 0..2 {
-            let replay = replay(&|setup, _| allocator_for(setup), &job.trace, &mut |_, _| {});
+            let replay = replay(&|setup, _| allocator_for(setup), &job.trace, &mut ());
             if let Some(violation) = replay.ok().and_then(|replay| replay.run.violation) {
                 panic!("seed {seed}: {}\n{}", violation.evidence, job.trace);
             }

@@ -58,7 +58,7 @@ impl Local {
                 Reply::Run(generate::explore(new, plan, tape, watcher)?.into())
             }
             Task::Replay(trace) => {
-                Reply::Replay(replay_watched(new, trace, watcher, &mut |_, _| {})?.into())
+                Reply::Replay(replay_watched(new, trace, watcher, &mut ())?.into())
             }
             Task::Threaded(trace, threads) => {
                 Reply::Run(Session::run_threaded(new, trace, *threads, watcher)?.into())

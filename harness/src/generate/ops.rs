@@ -249,7 +249,7 @@ impl<'a> Mix<'a> {
     /// One of the last pools to be made, or a new one.
     fn recent_pool(&mut self, session: &Session, dice: &mut Dice) -> PoolId {
         let pool = PoolId(self.pools_made.saturating_sub(dice.below(2) as u32));
-        if session.pool_is_held(pool) { pool } else { self.new_pool() }
+        if session.pools().is_held(pool) { pool } else { self.new_pool() }
     }
 
     fn new_pool(&mut self) -> PoolId {
@@ -258,7 +258,7 @@ impl<'a> Mix<'a> {
     }
 
     fn pool_op(&mut self, session: &Session, dice: &mut Dice) -> Op {
-        if let Some(open) = session.open_pool().filter(|_| !dice.one_in(3)) {
+        if let Some(open) = session.pools().open().next_back().filter(|_| !dice.one_in(3)) {
             return Op::Leave(open);
         }
         let some_pool = PoolId(self.pools_made.saturating_sub(dice.below(3) as u32).max(1));
@@ -271,7 +271,7 @@ impl<'a> Mix<'a> {
             }
             1 => Op::Enter(self.recent_pool(session, dice)),
             2 | 3 => Op::Capture(self.recent_pool(session, dice), self.stream(dice)),
-            _ if session.pool_is_held(some_pool) => Op::Release(some_pool),
+            _ if session.pools().is_held(some_pool) => Op::Release(some_pool),
             _ => Op::EmptyCache(dice.one_in(2).then_some(some_pool)),
         }
     }

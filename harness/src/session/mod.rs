@@ -1,38 +1,20 @@
 //! One allocator on one device, with every op checked.
 //!
-//! This file holds the state and what becomes of a violation. `ops` turns an op into calls of the subject
-//! and hands what comes back to the checks, which are beside it, one class to a file.
+//! This file holds the state and what becomes of a violation. `step` shows each step to the checks.
 
-mod accounting;
 mod closing;
-mod conformance;
-mod echo;
-mod efficiency;
-mod live;
-mod ops;
-mod picture;
-pub(crate) mod pools;
-mod safety;
-mod service;
 mod start;
+mod step;
 mod threads;
 
 use allocheck_model::sim::SimDevice;
-use allocheck_model::{
-    AllocError, Allocation, Allocator, Counters, Features, Op, Policy, Request, Segment,
-};
-
-pub use live::Live;
+use allocheck_model::trace::Pools;
+use allocheck_model::{Allocator, Bytes, Counters, Features, Op, Request, Segment, Span};
 
 use crate::check::Checked;
-use crate::guard::guarded;
-use crate::{Class, Reach, Run, Stage, Violation, Watcher};
-use conformance::Lockstep;
-use efficiency::Efficiency;
-use live::LiveBlocks;
-use pools::Pools;
-use safety::WorkStreams;
-use service::Service;
+use crate::checks::{Conformance, Efficiency, Live, Safety, Scene, Service, accounting};
+use crate::exec::Response;
+use crate::{Class, Executor, Run, Stage, Violation, Watcher};
 
 /// In a case of at most this many ops, everything is recounted after each.
 pub const SHORT_CASE: usize = 32;
@@ -42,35 +24,25 @@ const LEAST_RECOUNT_INTERVAL: usize = 32;
 
 /// A subject under observation.
 pub struct Session {
-    subject: Box<dyn Allocator>,
-    features: Features,
-    policy: Option<Policy>,
-    device: SimDevice,
-    model: Option<Lockstep>,
-    /// Set once the books are wrong, or a call may be refused that no policy has rules for.
-    safety_only: bool,
-    stopped: bool,
-    live: LiveBlocks,
-    pools: Pools,
+    scene: Scene,
+    safety: Safety,
+    /// There while a policy is claimed, and the subject has followed it.
+    conformance: Option<Conformance>,
     efficiency: Efficiency,
     service: Service,
-    counters: Counters,
-    /// One more than the highest stream that any op has named.
-    streams: u32,
-    work_streams: WorkStreams,
-    last_answer: Option<(Request, Result<Allocation, AllocError>)>,
+    /// Set once the statistics are wrong, or a call may fail that no policy has rules for.
+    safety_only: bool,
+    stopped: bool,
+    last_answer: Option<(Request, Response)>,
     recount_every_op: bool,
     next_recount: u64,
-    step: usize,
-    stage: Stage,
-    run: Run,
 }
 
 impl Session {
     /// Runs and checks one op. Says whether it applied; once a safety check has failed, none does.
     #[inline]
     pub fn apply(&mut self, op: &Op) -> bool {
-        self.device.begin_op();
+        self.device_mut().begin_op();
         self.apply_scripted(op)
     }
 
@@ -82,11 +54,11 @@ impl Session {
         let mut applied = true;
         let verdict = self.perform(op).and_then(|done| {
             applied = done;
-            let due = self.recount_every_op || self.run.ops >= self.next_recount;
+            let due = self.recount_every_op || self.scene.run.ops >= self.next_recount;
             if due { self.recount() } else { Ok(()) }
         });
         self.conclude(verdict);
-        self.step += 1;
+        self.scene.step += 1;
         applied
     }
 
@@ -94,51 +66,67 @@ impl Session {
     #[inline]
     pub(crate) fn goes_on(&mut self, watcher: &mut dyn Watcher, generated: Option<&Op>) -> bool {
         if let Some(cut) = watcher.before_op(self, generated) {
-            (self.run.cut, self.stopped) = (Some(cut), true);
+            (self.scene.run.cut, self.stopped) = (Some(cut), true);
         }
         !self.stopped
     }
 
     fn conclude(&mut self, verdict: Checked) {
         if let Err(violation) = verdict {
-            self.run.worsen(self.documented(*violation));
+            self.scene.run.worsen(self.scene.documented(*violation));
             self.stopped = true;
         }
     }
 
-    /// Makes a check that need not stop the case. If it fails, its class is given up and the case goes
-    /// on, in case something worse comes of it. So how often everything is recounted does not decide
-    /// which class a fault is reported in.
+    /// Takes the result of a check that need not stop the case. If it failed, its class is given up and
+    /// the case goes on, in case something worse comes of it. So how often everything is recounted does
+    /// not decide which class a bug is reported in.
     #[inline]
-    fn note(&mut self, check: impl FnOnce(&mut Session) -> Checked) -> Checked {
-        let Err(violation) = check(self) else { return Ok(()) };
+    fn note(&mut self, checked: Checked) -> Checked {
+        let Err(violation) = checked else { return Ok(()) };
         match violation.check.class() {
             Class::Safety => return Err(violation),
-            Class::Accounting => (self.safety_only, self.model) = (true, None),
-            Class::Conformance | Class::Efficiency => self.model = None,
+            Class::Accounting => self.keep_only_safety(),
+            Class::Conformance | Class::Efficiency => self.drop_model(),
         }
-        self.run.worsen(self.documented(*violation));
+        self.scene.run.worsen(self.scene.documented(*violation));
         Ok(())
     }
 
-    /// A violation with its step and its picture.
-    #[cold]
-    fn documented(&self, violation: Violation) -> Violation {
-        let picture = violation.focus.and_then(|focus| self.picture(focus));
-        Violation { step: self.step, stage: self.stage, picture, ..violation }
+    /// Makes an accounting check, unless that class has been given up.
+    #[inline]
+    fn account(&mut self, check: impl FnOnce(&mut Scene) -> Checked) -> Checked {
+        let checked = if self.safety_only { Ok(()) } else { check(&mut self.scene) };
+        self.note(checked)
+    }
+
+    /// Makes a conformance check, unless that class has been given up.
+    #[inline]
+    fn compare(&mut self, check: impl FnOnce(&Conformance, &mut Scene) -> Checked) -> Checked {
+        let checked = self.conformance.as_ref().map_or(Ok(()), |c| check(c, &mut self.scene));
+        self.note(checked)
+    }
+
+    fn keep_only_safety(&mut self) {
+        (self.safety_only, self.conformance) = (true, None);
+    }
+
+    /// Gives up the conformance checks, which are then reported as skipped.
+    pub(crate) fn drop_model(&mut self) {
+        self.conformance = None;
     }
 
     /// Checks the whole state.
     fn recount(&mut self) -> Checked {
         let layout = if self.safety_only { None } else { self.layout()? };
         let blocks = layout.iter().flatten().map(|segment| segment.blocks.len()).sum::<usize>();
-        let interval = blocks.max(self.live.len()).max(LEAST_RECOUNT_INTERVAL);
-        self.next_recount = self.run.ops + interval as u64;
-        self.check_physical_overlaps()?;
+        let interval = blocks.max(self.live_count()).max(LEAST_RECOUNT_INTERVAL);
+        self.next_recount = self.scene.run.ops + interval as u64;
+        Safety::check_physical_overlaps(&self.scene)?;
         if let Some(layout) = &layout {
-            self.note(|session| session.check_layout(layout))?;
+            self.account(|scene| accounting::check_layout(scene, layout))?;
         }
-        self.note(|session| session.check_state_against_model(layout))
+        self.compare(|conformance, scene| conformance.check_state(scene, layout))
     }
 
     /// Whether a safety check has failed or a watcher has ended the case. No op runs after that.
@@ -150,71 +138,96 @@ impl Session {
     /// The worst violation so far.
     #[inline]
     pub fn violation(&self) -> Option<&Violation> {
-        self.run.violation.as_ref()
+        self.scene.run.violation.as_ref()
     }
 
     /// How the case has gone so far.
     pub fn run(&self) -> &Run {
-        &self.run
+        &self.scene.run
     }
 
     /// The index of the op that is next, and what the case is doing.
     pub fn position(&self) -> (usize, Stage) {
-        (self.step, self.stage)
+        (self.scene.step, self.scene.stage)
     }
 
     /// Says which op of its trace is next, for a caller that runs them out of order.
     pub(crate) fn move_to(&mut self, step: usize) {
-        self.step = step;
+        self.scene.step = step;
+    }
+
+    /// Tells the checks whether the trace says that the next request fails.
+    #[inline]
+    pub(crate) fn expect_failure(&mut self, is_expected: bool) {
+        self.service.failure_is_expected = is_expected;
+    }
+
+    #[inline]
+    pub(crate) fn executor(&self) -> &Executor {
+        &self.scene.executor
     }
 
     /// What the subject takes and promises.
     pub fn features(&self) -> &Features {
-        &self.features
+        self.scene.features()
     }
 
     /// The allocator.
     pub fn subject(&self) -> &dyn Allocator {
-        &*self.subject
+        &*self.executor().allocator
     }
 
     /// The device.
     pub fn device(&self) -> &SimDevice {
-        &self.device
-    }
-
-    /// Gives up the conformance checks, which are then reported as skipped.
-    pub(crate) fn drop_model(&mut self) {
-        self.model = None;
+        self.scene.device()
     }
 
     pub(crate) fn device_mut(&mut self) -> &mut SimDevice {
-        &mut self.device
+        &mut self.scene.executor.device
+    }
+
+    pub(crate) fn pools(&self) -> &Pools {
+        self.scene.pools()
     }
 
     /// The subject's counters after the last op.
     pub fn counters(&self) -> &Counters {
-        &self.counters
+        &self.scene.counters
     }
 
     /// The last request and its answer.
-    pub fn last_answer(&self) -> Option<&(Request, Result<Allocation, AllocError>)> {
+    pub fn last_answer(&self) -> Option<&(Request, Response)> {
         self.last_answer.as_ref()
     }
 
     /// The subject's segments in address order, a reservation as its mapped runs.
     pub fn layout(&self) -> Result<Option<Vec<Segment>>, Box<Violation>> {
-        Ok(guarded(|| self.subject.layout())?.map(normalized))
+        self.scene.layout()
     }
 
-    fn reach(&mut self) -> &mut Reach {
-        &mut self.run.reach
+    /// How many blocks are live.
+    #[inline]
+    pub fn live_count(&self) -> usize {
+        self.scene.live.len()
     }
-}
 
-pub(crate) fn normalized(mut layout: Vec<Segment>) -> Vec<Segment> {
-    let reservations: Vec<_> = layout.extract_if(.., |segment| segment.expandable).collect();
-    layout.extend(reservations.iter().flat_map(Segment::mapped_runs));
-    layout.sort_unstable_by_key(|segment| segment.span.address);
-    layout
+    /// One of the live blocks. Low indices tend to be old.
+    #[inline]
+    pub fn live_block(&self, index: usize) -> &Live {
+        self.scene.live.nth(index)
+    }
+
+    /// The bytes that the live blocks were asked for, and the bytes that they take.
+    pub fn live_bytes(&self) -> (Bytes, Bytes) {
+        self.executor().live_bytes()
+    }
+
+    /// The vacant bytes directly below and above a live block.
+    pub(crate) fn holes_beside(&self, block: &Live) -> [Span; 2] {
+        if block.span.size == Bytes::ZERO {
+            Default::default()
+        } else {
+            self.scene.live.gaps(block)
+        }
+    }
 }

@@ -2,23 +2,19 @@
 
 use allocheck_model::policy::Family;
 use allocheck_model::sim::SimDevice;
-use allocheck_model::trace::StartSegment;
-use allocheck_model::{
-    AllocError, Allocation, Allocator, Counters, Device, Features, Request, Setup,
-};
+use allocheck_model::trace::{Resolver, StartSegment, Step};
+use allocheck_model::{AllocError, Allocation, Allocator, Device, Features, Request, Setup};
 
-use super::{
-    Efficiency, LEAST_RECOUNT_INTERVAL, Live, LiveBlocks, Lockstep, Pools, SHORT_CASE, Service,
-    Session, WorkStreams,
-};
+use super::{LEAST_RECOUNT_INTERVAL, SHORT_CASE, Session};
 use crate::check::Checked;
+use crate::checks::{Conformance, Efficiency, Live, Safety, Scene, Service};
 use crate::guard::{catch_crash, guarded};
-use crate::{CannotRun, Check, Factory, Run, Stage};
+use crate::{CannotRun, Check, Executor, Factory, Stage};
 
 /// Stands in for a subject that crashed while it was being made.
-struct Stillborn;
+struct NullAllocator;
 
-impl Allocator for Stillborn {
+impl Allocator for NullAllocator {
     fn alloc(&mut self, _: &mut dyn Device, _: Request) -> Result<Allocation, AllocError> {
         Err(AllocError::OUT_OF_MEMORY)
     }
@@ -35,32 +31,24 @@ impl Session {
         })?;
         let ((features, subject), crash) = match made {
             Ok(made) => (made, None),
-            Err(crash) => ((Features::default(), Box::new(Stillborn) as _), Some(crash)),
+            Err(crash) => ((Features::default(), Box::new(NullAllocator) as _), Some(crash)),
         };
+        let executor = Executor::new(subject, device, Resolver::new(setup, features));
+        let (live, counters, run) = Default::default();
         let mut session = Session {
-            features: setup.contract.narrow(features),
-            subject,
-            policy: setup.policy.clone(),
-            device,
-            model: setup.policy.is_some().then(|| Lockstep::new(setup)),
-            safety_only: features.own_memory,
-            stopped: false,
-            live: LiveBlocks::default(),
-            pools: Pools::new(setup.policy.as_ref()),
+            scene: Scene { executor, live, counters, step: 0, stage: Stage::Start, run },
+            safety: Safety::default(),
+            conformance: setup.policy.is_some().then(|| Conformance::new(setup)),
             efficiency: Efficiency::default(),
             service: Service::new(setup),
-            counters: Counters::default(),
-            streams: 1,
-            work_streams: WorkStreams::default(),
+            safety_only: features.own_memory,
+            stopped: false,
             last_answer: None,
             recount_every_op: length <= SHORT_CASE,
             next_recount: LEAST_RECOUNT_INTERVAL as u64,
-            step: 0,
-            stage: Stage::Start,
-            run: Run::default(),
         };
-        session.reach().made(Check::Crash);
-        session.reach().made(Check::Hang);
+        session.scene.reach().made(Check::Crash);
+        session.scene.reach().made(Check::Hang);
         let started = match crash {
             Some(crash) => Err(crash),
             None => match session.check_driver_calls() {
@@ -69,17 +57,17 @@ impl Session {
             },
         };
         session.conclude(started);
-        session.stage = Stage::Op;
+        session.scene.stage = Stage::Op;
         Ok(session)
     }
 
     /// A subject that cannot adopt segments is asked for their blocks instead.
     fn take_start(&mut self, start: &[StartSegment]) -> Result<Checked, CannotRun> {
-        let is_documented = self.policy.as_ref().is_some_and(|p| p.family() == Family::Documented);
+        let is_documented = self.scene.policy().is_some_and(|p| p.family() == Family::Documented);
         if is_documented && start.iter().any(|one| one.segment.expandable) {
             return Err(CannotRun("the documented policy maps only in its own arena, so it cannot start with an expandable segment".into()));
         }
-        if !self.features.adopt {
+        if !self.features().adopt {
             return Ok(start
                 .iter()
                 .flat_map(StartSegment::requests)
@@ -87,7 +75,7 @@ impl Session {
         }
         for one in start {
             one.validate().map_err(CannotRun)?;
-            self.device.preload(&one.segment).map_err(|error| {
+            self.device_mut().preload(&one.segment).map_err(|error| {
                 let segment = one.segment.span;
                 CannotRun(format!("the device has no place for the segment of {segment}: {error}"))
             })?;
@@ -95,25 +83,31 @@ impl Session {
                 return Ok(Err(violation));
             }
         }
-        Ok(self.note(Session::check_counters))
+        Ok(self.check_counters())
     }
 
     fn adopt(&mut self, StartSegment { segment, live }: &StartSegment) -> Checked {
         let home = segment.home;
-        self.streams = self.streams.max(home.stream.0 + 1);
-        if let Some(retain) = self.pools.create_if_new(home.owner) {
-            self.change_pool(home.owner, retain)?;
+        if let Some(calls) = self.scene.executor.resolver.adopt_pool(home.owner) {
+            let step = Step::Pool(calls);
+            guarded(|| self.scene.executor.execute(&step))?;
+            self.conformance.as_mut().and_then(|c| c.follow(&step, self.scene.device()));
         }
         let requests: Vec<_> = live.iter().map(|(_, size)| *size).collect();
-        let blocks = guarded(|| self.subject.adopt(segment, &requests))?;
+        let blocks = guarded(|| self.scene.executor.allocator.adopt(segment, &requests))?;
         if blocks.len() != requests.len() {
             let evidence = format!("it adopted {} of {} live blocks", blocks.len(), requests.len());
             return Err(Check::Tiling.broken(evidence).at(segment.span));
         }
-        let models = self.model.as_mut().map(|model| model.adopt(segment, &requests));
-        for (index, (&(id, size), block)) in live.iter().zip(blocks).enumerate() {
-            let model = models.as_ref().map_or(Allocation::NULL, |models| models[index]);
-            self.admit(Live::new(id, Request::new(size, home.stream), block, model, None))?;
+        let slots: Vec<_> =
+            live.iter().map(|(id, _)| self.scene.executor.resolver.name(*id)).collect();
+        if let Some(conformance) = &mut self.conformance {
+            conformance.adopt(segment, &requests, &slots);
+        }
+        for ((&(id, size), block), slot) in live.iter().zip(blocks).zip(slots) {
+            let request = Request::new(size, home.stream);
+            self.scene.executor.receive(slot, block, request);
+            self.safety.admit(&mut self.scene, slot, Live::new(id, request, &block, None))?;
         }
         Ok(())
     }

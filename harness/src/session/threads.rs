@@ -10,14 +10,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use allocheck_model::sim::SimDevice;
-use allocheck_model::{
-    AllocId, Allocation, Allocator, Device, DeviceWrapper, Op, Request, Span, Trace,
-};
+use allocheck_model::trace::{NewBlock, Step};
+use allocheck_model::{Allocation, Allocator, Device, DeviceWrapper, Op, Request, Trace};
 
-use super::{Live, Session};
+use super::Session;
 use crate::check::Checked;
 use crate::guard::guarded;
-use crate::{CannotRun, Factory, Reached, Run, Violation, Watcher};
+use crate::{CannotRun, Factory, Run, Violation, Watcher};
 
 /// Long enough that the threads overlap for longer than they take to start.
 const ROUND: usize = 512;
@@ -26,7 +25,7 @@ type Caller = Box<dyn Allocator + Send>;
 
 #[derive(Clone, Copy)]
 enum Task {
-    Alloc(AllocId, Request),
+    Alloc(NewBlock),
     Free(Allocation, Request),
 }
 
@@ -50,9 +49,11 @@ impl Session {
         if session.stopped {
             return Ok(session.finish_watched(watcher));
         }
-        (session.safety_only, session.model) = (true, None);
-        let callers =
-            (0..threads).map(|_| session.subject.for_another_thread()).collect::<Option<Vec<_>>>();
+        session.keep_only_safety();
+        session.scene.executor.resolver.ignore_pools_and_settings();
+        let callers = (0..threads)
+            .map(|_| session.subject().for_another_thread())
+            .collect::<Option<Vec<_>>>();
         let mut callers = callers
             .ok_or_else(|| CannotRun("the subject cannot be called from several threads".into()))?;
         let mut queue: VecDeque<_> = trace.ops.iter().enumerate().collect();
@@ -60,7 +61,7 @@ impl Session {
             let verdict = session.round(&mut queue, &mut callers, watcher);
             session.conclude(verdict);
         }
-        session.step = trace.ops.len();
+        session.move_to(trace.ops.len());
         Ok(session.finish_watched(watcher))
     }
 
@@ -70,58 +71,57 @@ impl Session {
         callers: &mut [Caller],
         watcher: &mut dyn Watcher,
     ) -> Checked {
-        self.device.begin_op();
+        self.device_mut().begin_op();
         let (mut tasks, mut later) = (Vec::new(), Vec::new());
-        for (step, op) in queue.drain(..ROUND.min(queue.len())) {
-            self.step = step;
+        for (index, op) in queue.drain(..ROUND.min(queue.len())) {
+            self.move_to(index);
             if !self.goes_on(watcher, None) {
                 return Ok(());
             }
-            let is_being_made =
-                |id| tasks.iter().any(|task| matches!(task, Task::Alloc(made, _) if *made == id));
-            match *op {
-                Op::Alloc { id, request, .. } => {
-                    tasks.extend(self.adapted(request).map(|request| Task::Alloc(id, request)));
+            let makes_its_block =
+                |task: &Task| matches!(task, Task::Alloc(new) if Some(new.id) == op.id());
+            if tasks.iter().any(makes_its_block) {
+                later.push((index, op));
+                continue;
+            }
+            let Some(step) = self.scene.executor.resolver.resolve(op) else { continue };
+            match step {
+                Step::Alloc(new) | Step::AllocInPool(new, _) => tasks.push(Task::Alloc(new)),
+                Step::Free(slot) => {
+                    self.retire(slot);
+                    let (block, request) = self.scene.executor.give_up(slot);
+                    tasks.push(Task::Free(block, request));
                 }
-                Op::Free(id) | Op::Use(id, _) if self.live.slot_of(id).is_none() => {
-                    later.extend(is_being_made(id).then_some((step, op)));
+                Step::Use(..)
+                | Step::EmptyCache(_)
+                | Step::Pool(_)
+                | Step::Configure(..)
+                | Step::Device(_) => {
+                    self.take_step(&step)?;
+                    self.device_mut().begin_op();
                 }
-                Op::Free(id) => {
-                    let block = self.live.slot_of(id).map(|slot| self.retire(slot));
-                    tasks.extend(block.map(|block| Task::Free(block.allocation, block.request)));
-                }
-                Op::Use(..)
-                | Op::Stream(..)
-                | Op::Refuse(_)
-                | Op::Claim(..)
-                | Op::EmptyCache(None) => {
-                    self.perform(op)?;
-                    self.device.begin_op();
-                }
-                _ => {}
             }
         }
         later.into_iter().rev().for_each(|op| queue.push_front(op));
-        self.run.ops += tasks.len() as u64;
+        self.scene.run.ops += tasks.len() as u64;
 
-        let blocks = race(&tasks, callers, &mut self.device)?;
+        let mut responses = race(&tasks, callers, self.device_mut())?;
         self.check_driver_calls()?;
         // A violation is put down to the whole round, since any of its ops may have had a part in it.
-        for &(id, request, block) in &blocks {
-            let Some(block) = block else { continue };
-            self.admit(Live::new(id, request, block, Allocation::NULL, None))?;
-            self.note_served(request, Span::new(block.address, request.size));
-            self.reach().add(Reached::Allocations, true);
-        }
-        for &(_, request, _) in blocks.iter().filter(|(.., block)| block.is_none()) {
-            self.judge_failure(request);
-            self.reach().add(Reached::Ooms, true);
+        // Failures come last, so that all the memory that the round took counts as used.
+        responses.sort_by_key(|(_, block)| block.is_none());
+        for (new, block) in responses {
+            match block {
+                Some(block) => self.scene.executor.receive(new.slot, block, new.request),
+                None => _ = self.scene.executor.resolver.forget(new.id),
+            }
+            self.judge_response(&new, block.as_ref(), false)?;
         }
         Ok(())
     }
 }
 
-type Answered = (AllocId, Request, Option<Allocation>);
+type Answered = (NewBlock, Option<Allocation>);
 
 /// Deals out the tasks, starts the threads together, and returns what the requests got.
 fn race(
@@ -139,8 +139,8 @@ fn race(
         }
         for task in tasks.iter().skip(index).step_by(count) {
             match *task {
-                Task::Alloc(id, request) => {
-                    answered.push((id, request, caller.alloc(&mut device, request).ok()))
+                Task::Alloc(new) => {
+                    answered.push((new, caller.alloc(&mut device, new.request).ok()))
                 }
                 Task::Free(block, request) => caller.free(&mut device, block, request),
             }

@@ -53,7 +53,7 @@ impl Lies {
     }
 
     pub fn replay(self, lines: &str) -> Replay {
-        replay(&|setup, _| self.allocator(setup), &trace(lines), &mut |_, _| {}).unwrap()
+        replay(&|setup, _| self.allocator(setup), &trace(lines), &mut ()).unwrap()
     }
 
     pub fn breaks(self, lines: &str) -> Option<Check> {

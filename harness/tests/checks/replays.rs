@@ -3,7 +3,7 @@
 use allocheck_harness::model::Setup;
 use allocheck_harness::model::reference::model_of;
 use allocheck_harness::{
-    Campaign, Check, Factory, Plan, Unchecked, replay, replay_without_model, trace_of, transcribe,
+    Campaign, Check, Executor, Factory, Plan, replay, replay_without_model, trace_of, transcribe,
 };
 
 use crate::liar::{HONEST, Lies, trace};
@@ -18,8 +18,8 @@ fn an_unchecked_run_ends_as_a_checked_one() {
     let (campaign, plan) = (Campaign::default(), Plan::every_policy());
     let generated = (0..300).map(|case| trace_of(&plan, &campaign.tape(case)).unwrap());
     for trace in generated.chain([swept_twice]) {
-        let checked = replay(MODEL, &trace, &mut |_, _| {}).unwrap();
-        let unchecked = Unchecked::start(model_of(&trace.setup), &trace.setup).replay(&trace.ops);
+        let checked = replay(MODEL, &trace, &mut ()).unwrap();
+        let unchecked = Executor::start(model_of(&trace.setup), &trace.setup).replay(&trace.ops);
         assert_eq!(unchecked.layout, checked.layout, "{trace}");
         assert_eq!(unchecked.memory_stats, checked.memory_stats, "{trace}");
     }
@@ -41,8 +41,8 @@ fn a_transcript_has_each_answer_at_its_op_when_frees_are_held_back() {
 #[test]
 fn the_documented_policy_takes_no_expandable_start() {
     let start = |policy| trace(&format!("policy {policy}; segment 0x200000 2MiB small expandable"));
-    assert!(replay(MODEL, &start("pytorch"), &mut |_, _| {}).is_ok());
-    let refused = replay(MODEL, &start("documented"), &mut |_, _| {}).unwrap_err();
+    assert!(replay(MODEL, &start("pytorch"), &mut ()).is_ok());
+    let refused = replay(MODEL, &start("documented"), &mut ()).unwrap_err();
     assert!(refused.0.contains("its own arena"));
 }
 
@@ -52,7 +52,7 @@ fn a_replay_without_the_model_reports_its_checks_as_skipped() {
     let skips_placement =
         |replay: allocheck_harness::Replay| replay.run.reach.skipped().contains(&Check::Placement);
     assert!(skips_placement(replay_without_model(MODEL, &trace).unwrap()));
-    assert!(!skips_placement(replay(MODEL, &trace, &mut |_, _| {}).unwrap()));
+    assert!(!skips_placement(replay(MODEL, &trace, &mut ()).unwrap()));
 }
 
 #[test]

@@ -1,20 +1,13 @@
 //! The ops of a trace that no policy can apply, which are most often misspelt names.
 
-use allocheck_model::trace::StartSegment;
+use allocheck_model::trace::Resolver;
 use allocheck_model::{Op, Trace};
-use rustc_hash::FxHashSet;
 
 /// Says how many ops name a block that is not live even if every request succeeds.
 pub(super) fn note(trace: &Trace) -> Option<String> {
-    let mut live = FxHashSet::default();
-    let mut applies = |op: &Op| match op {
-        Op::Alloc { id, .. } => live.insert(*id),
-        Op::Free(id) => live.remove(id),
-        Op::Use(id, _) => live.contains(id),
-        _ => true,
-    };
-    trace.setup.start.iter().flat_map(StartSegment::requests).for_each(|op| _ = applies(&op));
-    let mut ignored = trace.ops.iter().enumerate().filter(|(_, op)| !applies(op));
+    let mut resolver = Resolver::after_start(&trace.setup);
+    let mut is_ignored = |op: &Op| resolver.resolve(op).is_none() && op.id().is_some();
+    let mut ignored = trace.ops.iter().enumerate().filter(|(_, op)| is_ignored(op));
     let (first, op) = ignored.next()?;
     let place = trace.lines.get(first).map_or(String::new(), |line| format!(" on line {line}"));
     let count = 1 + ignored.count();

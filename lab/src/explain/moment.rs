@@ -4,9 +4,9 @@ use allocheck_harness::{CannotRun, Replay};
 use allocheck_model::policy::Family;
 use allocheck_model::reference::sizes::{documented, pytorch};
 use allocheck_model::sim::CardUse;
-use allocheck_model::trace::Expect;
+use allocheck_model::trace::{Expect, NewBlock, Resolver};
 use allocheck_model::{
-    Address, BlockState, Bytes, Op, Policy, PoolId, Request, Segment, StreamId, Trace,
+    Address, BlockState, Bytes, Policy, PoolId, Request, Segment, StreamId, Trace,
 };
 use rustc_hash::FxHashMap;
 
@@ -177,17 +177,11 @@ fn recorded_failure(trace: &Trace) -> Option<(usize, Option<&str>)> {
 
 fn failure_at(job: &Job, done: usize) -> Option<FailedRequest> {
     let (last, earlier) = job.trace.ops[..done].split_last()?;
-    let &Op::Alloc { id, request: Request { size, stream, .. }, pool } = last else { return None };
-    // R25: the newest open routing that accepts the request.
-    let mut open = Vec::new();
-    for op in earlier {
-        match *op {
-            Op::Enter(pool) => open.push(pool),
-            Op::Capture(pool, captured) if captured == stream => open.push(pool),
-            Op::Leave(pool) => open.retain(|other| *other != pool),
-            _ => {}
-        }
-    }
-    let owner = open.pop().filter(|_| pool == PoolId::DEFAULT).unwrap_or(pool);
+    let mut resolver = Resolver::after_start(&job.trace.setup);
+    earlier.iter().for_each(|op| _ = resolver.resolve(op));
+    // An earlier request of the same name may have failed too.
+    resolver.forget(last.id()?);
+    let NewBlock { id, request, routing, .. } = *resolver.resolve(last)?.new_block()?;
+    let (Request { size, stream, .. }, owner) = (request, routing.owner);
     Some(FailedRequest { size, stream, owner, stack: job.origin(id), free: None, op: done - 1 })
 }

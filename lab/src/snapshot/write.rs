@@ -1,6 +1,6 @@
 //! Replays a job, and writes what happens as the snapshot that PyTorch would have.
 
-use allocheck_harness::{CannotRun, Session, replay};
+use allocheck_harness::{CannotRun, Observer, Session, replay};
 use allocheck_model::{
     Action, Address, AllocId, Block, BlockState, Bytes, Home, Op, PoolId, Request, Segment, Span,
     StreamId,
@@ -17,14 +17,7 @@ use crate::what_if::allocator_for;
 pub fn write(job: &Job) -> Result<Vec<u8>, CannotRun> {
     let trace = &job.trace;
     let mut log = Log::new(job);
-    let mut previous = None;
-    let replay =
-        replay(&|setup, _| allocator_for(setup), trace, &mut |index, session| match previous
-            .replace(index)
-        {
-            Some(done) => log.note(done, session),
-            None => log.note_start(session),
-        })?;
+    let replay = replay(&|setup, _| allocator_for(setup), trace, &mut log)?;
     let layout = replay.layout.ok_or(CannotRun("the policy does not show its segments".into()))?;
     let policy = trace.setup.policy.clone().unwrap_or_default();
     let gpu = trace.setup.device.gpu;
@@ -67,23 +60,8 @@ struct Log<'a> {
     retries: Option<u64>,
 }
 
-impl<'a> Log<'a> {
-    fn new(job: &'a Job) -> Log<'a> {
-        let (entries, ops_of_entries, live, in_use, pending, streams) = Default::default();
-        Log {
-            job,
-            entries,
-            ops_of_entries,
-            live,
-            in_use,
-            pending,
-            order: None,
-            streams,
-            retries: None,
-        }
-    }
-
-    fn note_start(&mut self, session: &Session) {
+impl Observer for Log<'_> {
+    fn started(&mut self, session: &Session) {
         let order = session.features().record_stream.then(|| self.job.trace.completion_order());
         self.order = order.flatten().map(|order| order.into_iter().rev().collect());
         self.retries = session.counters().get(allocheck_model::Counter::Retries);
@@ -95,21 +73,8 @@ impl<'a> Log<'a> {
         }
     }
 
-    fn admit(&mut self, id: AllocId, request: Request, address: Address) -> Entry {
-        let (span, stack) = (Span::new(address, request.size), self.job.origin(id));
-        let entry =
-            Entry { event: Event::Alloc, span, stream: request.stream, pool: PoolId(0), stack };
-        self.live.insert(id, entry);
-        *self.in_use.entry(address).insert_entry(entry).get()
-    }
-
-    fn complete(&mut self, entry: Entry) {
-        self.in_use.remove(&entry.span.address);
-        self.entries.push(Entry { event: Event::FreeCompleted, ..entry });
-    }
-
     /// Logs an op that has just run (R53).
-    fn note(&mut self, index: usize, session: &Session) {
+    fn after_op(&mut self, index: usize, applied: bool, session: &Session) {
         let op = &self.job.trace.ops[index];
         let mut is_late = false;
         if let Some(order) = &mut self.order {
@@ -131,14 +96,15 @@ impl<'a> Log<'a> {
             && let Some(entry) = self.live.remove(id)
         {
             self.entries.push(Entry { event: Event::FreeRequested, ..entry });
-            match is_late {
-                true => _ = self.pending.insert(index, entry),
-                false => self.complete(entry),
+            if is_late {
+                self.pending.insert(index, entry);
+            } else {
+                self.complete(entry);
             }
         }
         self.note_calls(session, stream, stack);
         match (op, session.last_answer()) {
-            (Op::Alloc { id, .. }, _) if self.live.contains_key(id) => {}
+            _ if !applied => {}
             (Op::Alloc { id, .. }, Some((request, Ok(block)))) if request.size > Bytes::ZERO => {
                 let entry = self.admit(*id, *request, block.address);
                 self.entries.push(entry);
@@ -158,6 +124,36 @@ impl<'a> Log<'a> {
             _ => {}
         }
         self.ops_of_entries.resize(self.entries.len(), index);
+    }
+}
+
+impl<'a> Log<'a> {
+    fn new(job: &'a Job) -> Log<'a> {
+        let (entries, ops_of_entries, live, in_use, pending, streams) = Default::default();
+        Log {
+            job,
+            entries,
+            ops_of_entries,
+            live,
+            in_use,
+            pending,
+            order: None,
+            streams,
+            retries: None,
+        }
+    }
+
+    fn admit(&mut self, id: AllocId, request: Request, address: Address) -> Entry {
+        let (span, stack) = (Span::new(address, request.size), self.job.origin(id));
+        let entry =
+            Entry { event: Event::Alloc, span, stream: request.stream, pool: PoolId(0), stack };
+        self.live.insert(id, entry);
+        *self.in_use.entry(address).insert_entry(entry).get()
+    }
+
+    fn complete(&mut self, entry: Entry) {
+        self.in_use.remove(&entry.span.address);
+        self.entries.push(Entry { event: Event::FreeCompleted, ..entry });
     }
 
     fn note_calls(&mut self, session: &Session, stream: StreamId, stack: StackId) {

@@ -2,9 +2,9 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Op, Trace};
+use super::{DeviceChange, Op, Resolver, Setup, Slot, StartSegment, Step, Trace};
+use crate::StreamId;
 use crate::sim::StreamOp;
-use crate::{AllocId, StreamId};
 
 impl Trace {
     /// The indices of the ops as an allocator without `record_stream` must get them: the free of a
@@ -14,24 +14,41 @@ impl Trace {
         self.ops.iter().find(|op| matches!(op, Op::Use(..)))?;
         let mut order = Vec::with_capacity(self.ops.len());
         let mut late = Late { start_idle: self.setup.device.idle_streams, ..Late::default() };
+        // The order is the same whatever the policy.
+        let mut resolver = Resolver::for_reading(&Setup::default());
+        for op in self.setup.start.iter().flat_map(StartSegment::requests) {
+            if let Some(new) = resolver.resolve(&op).as_ref().and_then(Step::new_block) {
+                new.slot.fill(&mut late.own_streams, new.request.stream);
+            }
+        }
         for (index, op) in self.ops.iter().enumerate() {
-            match *op {
-                Op::Alloc { id, request, .. } => {
-                    late.own_streams.insert(id, request.stream);
+            match resolver.resolve(op) {
+                Some(Step::Alloc(new) | Step::AllocInPool(new, _)) => {
+                    new.slot.fill(&mut late.own_streams, new.request.stream);
                     order.append(&mut late.ready);
                 }
-                Op::EmptyCache(None) => {
+                Some(Step::EmptyCache(None)) => {
                     late.ready.extend(late.unfinished.drain().map(|(free, _)| free));
                     late.ready.sort_unstable();
                     late.waiting.clear();
                     order.append(&mut late.ready);
                 }
-                Op::Use(id, stream) if late.own_streams.get(&id) != Some(&stream) => {
-                    late.uses.entry(id).or_default().insert(stream);
+                Some(Step::Use(slot, stream)) if late.own_streams[slot.index()] != stream => {
+                    late.uses.entry(slot).or_default().insert(stream);
                 }
-                Op::Free(id) if late.hold(id, index) => continue,
-                Op::Stream(op, stream) => late.change_stream(op, stream),
-                _ => {}
+                Some(Step::Free(slot)) if late.hold(slot, index) => continue,
+                Some(Step::Device(DeviceChange::Stream(op, stream))) => {
+                    late.change_stream(op, stream)
+                }
+                Some(
+                    Step::Free(_)
+                    | Step::Use(..)
+                    | Step::EmptyCache(_)
+                    | Step::Pool(_)
+                    | Step::Configure(..)
+                    | Step::Device(_),
+                )
+                | None => {}
             }
             order.push(index);
         }
@@ -44,8 +61,8 @@ impl Trace {
 struct Late {
     start_idle: bool,
     idle: FxHashMap<StreamId, bool>,
-    own_streams: FxHashMap<AllocId, StreamId>,
-    uses: FxHashMap<AllocId, FxHashSet<StreamId>>,
+    own_streams: Vec<StreamId>,
+    uses: FxHashMap<Slot, FxHashSet<StreamId>>,
     waiting: FxHashMap<StreamId, Vec<usize>>,
     /// For each free that waits, for how many streams.
     unfinished: FxHashMap<usize, usize>,
@@ -54,9 +71,8 @@ struct Late {
 
 impl Late {
     /// Says whether the free completes later.
-    fn hold(&mut self, id: AllocId, free: usize) -> bool {
-        self.own_streams.remove(&id);
-        let Some(mut streams) = self.uses.remove(&id) else { return false };
+    fn hold(&mut self, slot: Slot, free: usize) -> bool {
+        let Some(mut streams) = self.uses.remove(&slot) else { return false };
         streams.retain(|stream| !self.idle.get(stream).unwrap_or(&self.start_idle));
         match streams.len() {
             0 => self.ready.push(free),

@@ -7,6 +7,7 @@ mod expect;
 mod late;
 mod parse;
 mod print;
+mod resolve;
 mod what_if;
 mod words;
 
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use expect::{Expect, Expectation};
 pub use parse::{Parser, TraceError};
+pub use resolve::{DeviceChange, NewBlock, PoolCalls, Pools, Resolver, Routing, Slot, Step};
 pub use what_if::PACKED_PAGE;
 
 use crate::policy::Policy;
@@ -71,6 +73,14 @@ impl Op {
     }
 
     /// The allocation that the op makes or names.
+    pub fn id(&self) -> Option<AllocId> {
+        match self {
+            Op::Alloc { id, .. } | Op::Free(id) | Op::Use(id, _) => Some(*id),
+            _ => None,
+        }
+    }
+
+    /// The same, to be changed.
     pub fn id_mut(&mut self) -> Option<&mut AllocId> {
         match self {
             Op::Alloc { id, .. } | Op::Free(id) | Op::Use(id, _) => Some(id),

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use allocheck_model::sim::StreamOp;
-use allocheck_model::{AllocId, Op, PoolId, Request, Trace};
-use rustc_hash::FxHashMap;
+use allocheck_model::trace::{NewBlock, Resolver, Step as Resolved};
+use allocheck_model::{Op, Policy, Setup, Trace};
 
 use super::workload::{FromTrace, PASS, Verb};
 use super::{Step, Workload};
@@ -12,59 +12,60 @@ use super::{Step, Workload};
 /// A trace is repeated until it has about this many steps.
 const LONG_ENOUGH: usize = PASS / 4;
 
-#[derive(Default)]
 struct Lowering {
+    resolver: Resolver,
     steps: Vec<Step>,
     others: Vec<Op>,
-    live: FxHashMap<AllocId, Step>,
-    spare_slots: Vec<u32>,
-    slots: u32,
+    /// The request of each slot's block.
+    requests: Vec<Step>,
 }
 
 impl Lowering {
     fn add(&mut self, op: Op) {
-        match op {
-            Op::Alloc { id, request, .. } if request.size.0 == 0 || self.live.contains_key(&id) => {
+        if matches!(op, Op::Alloc { request, .. } if request.size.0 == 0) {
+            return;
+        }
+        let Some(resolved) = self.resolver.resolve(&op) else { return };
+        match resolved {
+            Resolved::Alloc(new) => self.request(new),
+            Resolved::AllocInPool(new, around) => {
+                self.add_other(Op::Enter(around[0].pool));
+                self.request(new);
+                self.add_other(Op::Leave(around[1].pool));
             }
-            Op::Alloc { id, request, pool: PoolId::DEFAULT } => self.request(id, request),
-            Op::Alloc { id, request, pool } => {
-                self.add(Op::Enter(pool));
-                self.request(id, request);
-                self.add(Op::Leave(pool));
+            Resolved::Free(slot) => {
+                self.steps.push(Step { verb: Verb::Free, ..self.requests[slot.index()] });
             }
-            Op::Free(id) => {
-                if let Some(step) = self.live.remove(&id) {
-                    self.spare_slots.push(step.slot);
-                    self.steps.push(Step { verb: Verb::Free, ..step });
-                }
+            Resolved::Use(slot, stream) => {
+                let (verb, stream) = (Verb::Use, stream.0 as u16);
+                self.steps.push(Step { verb, stream, ..self.requests[slot.index()] });
             }
-            Op::Use(id, stream) => {
-                let using =
-                    |step: &Step| Step { verb: Verb::Use, stream: stream.0 as u16, ..*step };
-                self.steps.extend(self.live.get(&id).map(using));
-            }
-            _ => {
-                let size = self.others.len() as u64;
-                self.steps.push(Step { size, slot: 0, stream: 0, verb: Verb::Other });
-                self.others.push(op);
+            Resolved::EmptyCache(_)
+            | Resolved::Pool(_)
+            | Resolved::Configure(..)
+            | Resolved::Device(_) => {
+                self.add_other(op.clone());
             }
         }
     }
 
-    fn request(&mut self, id: AllocId, request: Request) {
-        let slot = self.spare_slots.pop().unwrap_or(self.slots);
-        self.slots = self.slots.max(slot + 1);
+    fn add_other(&mut self, op: Op) {
+        let size = self.others.len() as u64;
+        self.steps.push(Step { size, slot: 0, stream: 0, verb: Verb::Other });
+        self.others.push(op);
+    }
+
+    fn request(&mut self, NewBlock { slot, request, .. }: NewBlock) {
         let (size, stream) = (request.size.0, request.stream.0 as u16);
-        let step = Step { size, slot, stream, verb: Verb::Alloc };
-        self.live.insert(id, step);
+        let step = Step { size, slot: slot.0, stream, verb: Verb::Alloc };
+        slot.fill(&mut self.requests, step);
         self.steps.push(step);
     }
 
     /// Frees what is left, and puts the streams back as they were at the start.
     fn rewind(&mut self, streams_are_idle: bool) {
-        let mut left: Vec<_> = self.live.iter().map(|(id, step)| (step.slot, *id)).collect();
-        left.sort_unstable();
-        left.into_iter().for_each(|(_, id)| self.add(Op::Free(id)));
+        let left: Vec<_> = self.resolver.live().collect();
+        left.into_iter().for_each(|(id, _)| self.add(Op::Free(id)));
         let used = self.steps.iter().filter(|step| step.verb == Verb::Use);
         let used = used.map(|step| step.request().stream);
         let changed = self.others.iter_mut().filter_map(|op| op.stream_mut().copied());
@@ -84,7 +85,10 @@ impl Workload {
     /// and on other holders of memory, and injected failures.
     pub fn from_trace(name: &str, mut trace: Trace) -> Option<Workload> {
         trace.forget_answers();
-        let mut lowering = Lowering::default();
+        // Each subject is timed under its own policy, so any policy's ops must get through.
+        let resolver = Resolver::for_reading(&Setup::under(Policy::default()));
+        let (steps, others, requests) = Default::default();
+        let mut lowering = Lowering { resolver, steps, others, requests };
         trace.ops.into_iter().for_each(|op| lowering.add(op));
         let can_be_undone = |op: &Op| matches!(op, Op::Stream(..) | Op::EmptyCache(None));
         let is_repeated =
@@ -92,13 +96,14 @@ impl Workload {
         if is_repeated {
             lowering.rewind(trace.setup.device.idle_streams);
         }
-        let Lowering { mut steps, others, slots, .. } = lowering;
+        let Lowering { mut steps, others, resolver, .. } = lowering;
+        let slots = resolver.slot_count();
         let length = steps.len();
         if is_repeated {
             steps = steps.repeat(LONG_ENOUGH.div_ceil(length.max(1)));
         }
         let trace = Some(FromTrace { setup: trace.setup, length, is_repeated });
         let (name, fill) = (name.to_owned(), Vec::new());
-        (slots > 0).then_some(Workload { name, slots: slots as usize, fill, steps, others, trace })
+        (slots > 0).then_some(Workload { name, slots, fill, steps, others, trace })
     }
 }

@@ -2,8 +2,9 @@
 
 use std::hint::black_box;
 
-use allocheck_harness::{BlocklessOps, Factory};
+use allocheck_harness::{Caller, Factory, change_device};
 use allocheck_impls::{Basic, Fast, Handle, Locked};
+use allocheck_model::trace::{self, Resolver};
 use allocheck_model::{
     Address, Allocation, Allocator, Bytes, Device, Features, Op, Request, Setup, StreamId,
 };
@@ -58,7 +59,7 @@ struct Slotted<A: Timed> {
     device: SharedDevice,
     slots: Vec<A::Token>,
     others: Vec<Op>,
-    blockless: BlocklessOps,
+    resolver: Resolver,
     failed: u64,
 }
 
@@ -68,15 +69,15 @@ pub(crate) fn hot_path(
     device: SharedDevice,
 ) -> Box<dyn HotPath> {
     let features = setup.contract.narrow(allocator.allocator().features());
-    let blockless = BlocklessOps::new(allocator.allocator(), setup);
+    let resolver = Resolver::new(setup, features);
     let (slots, others, failed) = Default::default();
-    Box::new(Slotted { allocator, features, device, slots, others, blockless, failed })
+    Box::new(Slotted { allocator, features, device, slots, others, resolver, failed })
 }
 
 impl<A: Timed> Slotted<A> {
     #[inline(always)]
     fn run_until_thrown(&mut self, steps: &mut std::slice::Iter<Step>) {
-        let Slotted { allocator, features, device, slots, others, blockless, failed } = self;
+        let Slotted { allocator, features, device, slots, others, resolver, failed } = self;
         let slots = slots.as_mut_slice();
         for &step in steps {
             let slot = &mut slots[step.slot as usize];
@@ -85,7 +86,7 @@ impl<A: Timed> Slotted<A> {
             } else if step.verb == Verb::Free {
                 allocator.free(device, *slot, step);
             } else {
-                rare_step(allocator, device, *slot, step, (features, others, blockless));
+                rare_step(allocator, device, *slot, step, (features, others, resolver));
             }
         }
     }
@@ -134,11 +135,14 @@ fn rare_step<A: Timed>(
     device: &mut SharedDevice,
     token: A::Token,
     step: Step,
-    (features, others, blockless): (&Features, &[Op], &mut BlocklessOps),
+    (features, others, resolver): (&Features, &[Op], &mut Resolver),
 ) {
     if step.verb == Verb::Other {
-        let op = &others[step.size as usize];
-        device.lend(|device| blockless.apply(allocator.allocator(), device, op));
+        device.lend(|device| match resolver.resolve(&others[step.size as usize]) {
+            Some(trace::Step::Device(change)) => _ = change_device(device, change),
+            Some(step) => _ = Caller::default().call(allocator.allocator(), device, &step),
+            None => {}
+        });
     } else if features.record_stream {
         allocator.record_stream(device, token, step);
     }

@@ -1,43 +1,34 @@
 //! What sets each known bug off. Each function takes that out of a trace, changing as little else as it
 //! can, and says whether it was there.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use allocheck_model::policy::Settings;
 use allocheck_model::sim::Call;
-use allocheck_model::{Bytes, Op, PoolId, StreamId, Trace};
+use allocheck_model::trace::Resolver;
+use allocheck_model::{Bytes, Op, PoolId, Setup, StreamId, Trace};
 
-/// The state of the allocator before an op, as far as the bugs care.
-struct State {
-    settings: Settings,
-    /// The pools that requests are routed to, each with whether that is a capture.
-    open: BTreeMap<PoolId, bool>,
-}
-
-/// Drops the ops that `is_trigger` picks, and says whether there were any.
-fn drop_ops(trace: &mut Trace, mut is_trigger: impl FnMut(&mut Op, &State) -> bool) -> bool {
-    let mut policy = trace.setup.policy.clone().unwrap_or_default();
-    let mut state = State { settings: policy.settings().clone(), open: BTreeMap::new() };
+/// Drops the ops that `is_trigger` picks, and says whether there were any. It is shown the state before each.
+fn drop_ops(trace: &mut Trace, mut is_trigger: impl FnMut(&mut Op, &Resolver) -> bool) -> bool {
+    let policy = trace.setup.policy.clone().unwrap_or_default();
+    let mut state = Resolver::for_reading(&Setup::under(policy));
     let before = trace.ops.len();
     trace.ops.retain_mut(|op| {
         let stays = !is_trigger(op, &state);
-        match op {
-            Op::Enter(pool) => _ = state.open.entry(*pool).or_insert(false),
-            Op::Capture(pool, _) => _ = state.open.entry(*pool).or_insert(true),
-            Op::Leave(pool) => _ = state.open.remove(pool),
-            Op::Configure(conf) if stays => {
-                policy = policy.reconfigured(conf).unwrap_or(policy.clone());
-                state.settings = policy.settings().clone();
-            }
-            _ => {}
+        if stays {
+            state.resolve(op);
         }
         stays
     });
     trace.ops.len() < before
 }
 
+fn is_expandable(state: &Resolver) -> bool {
+    state.policy().is_some_and(|policy| policy.settings().expandable)
+}
+
 /// Shows each op to `edit`, and says whether that ever said yes.
-fn edit_ops(trace: &mut Trace, mut edit: impl FnMut(&mut Op, &State) -> bool) -> bool {
+fn edit_ops(trace: &mut Trace, mut edit: impl FnMut(&mut Op, &Resolver) -> bool) -> bool {
     let mut any = false;
     drop_ops(trace, |op, state| {
         any |= edit(op, state);
@@ -47,7 +38,7 @@ fn edit_ops(trace: &mut Trace, mut edit: impl FnMut(&mut Op, &State) -> bool) ->
 }
 
 pub(super) fn has_expandable_segments(trace: &mut Trace) -> bool {
-    edit_ops(trace, |_, state| state.settings.expandable)
+    edit_ops(trace, |_, state| is_expandable(state))
 }
 
 pub(super) fn has_uses(trace: &Trace) -> bool {
@@ -57,24 +48,21 @@ pub(super) fn has_uses(trace: &Trace) -> bool {
 /// `record_stream` inside `use_mem_pool` or a capture, or only inside a capture.
 pub(super) fn uses_while_routing(trace: &mut Trace, only_captures: bool) -> bool {
     drop_ops(trace, |op, state| {
-        matches!(op, Op::Use(..)) && state.open.values().any(|capture| *capture || !only_captures)
+        matches!(op, Op::Use(..))
+            && if only_captures { state.pools().is_capturing() } else { state.pools().is_routing() }
     })
 }
 
 /// A split limit that comes into force while the allocator runs, and a request that then flushes.
 pub(super) fn late_split_limit(trace: &mut Trace) -> bool {
-    let mut policy = trace.setup.policy.clone().unwrap_or_default();
     // While expandable segments are on, even an oversize block is split.
     let splitting = |settings: &Settings| (settings.max_split, settings.expandable);
-    let came_late = drop_ops(trace, |op, _| {
-        let Op::Configure(conf) = op else { return false };
-        let Ok(next) = policy.reconfigured(conf) else { return false };
-        let is_late = next.settings().max_split != Settings::NO_MAX_SPLIT
-            && splitting(next.settings()) != splitting(policy.settings());
-        if !is_late {
-            policy = next;
-        }
-        is_late
+    let came_late = drop_ops(trace, |op, state| {
+        let (Op::Configure(conf), Some(policy)) = (op, state.policy()) else { return false };
+        policy.reconfigured(conf).is_ok_and(|next| {
+            next.settings().max_split != Settings::NO_MAX_SPLIT
+                && splitting(next.settings()) != splitting(policy.settings())
+        })
     });
     came_late && ends_in_a_request(trace)
 }
@@ -87,7 +75,7 @@ fn ends_in_a_request(trace: &Trace) -> bool {
 pub(super) fn request_beside_open_lender(trace: &mut Trace) -> bool {
     let (mut lenders, mut one_is_open) = (BTreeSet::new(), false);
     edit_ops(trace, |op, state| {
-        one_is_open = state.open.keys().any(|pool| lenders.contains(pool));
+        one_is_open = state.pools().open().any(|pool| lenders.contains(&pool));
         if let Op::Pool(pool, options) = op
             && std::mem::take(&mut options.use_on_oom)
         {
@@ -101,8 +89,8 @@ pub(super) fn request_beside_open_lender(trace: &mut Trace) -> bool {
 /// Requests that go to a private pool while expandable segments are on.
 pub(super) fn expandable_pools(trace: &mut Trace) -> bool {
     drop_ops(trace, |op, state| {
-        let is_private = |pool| pool != PoolId::DEFAULT || !state.open.is_empty();
-        matches!(*op, Op::Alloc { pool, .. } if state.settings.expandable && is_private(pool))
+        let is_private = |pool| pool != PoolId::DEFAULT || state.pools().is_routing();
+        matches!(*op, Op::Alloc { pool, .. } if is_expandable(state) && is_private(pool))
     })
 }
 
@@ -110,8 +98,8 @@ pub(super) fn expandable_pools(trace: &mut Trace) -> bool {
 pub(super) fn release_of_expandable_pool(trace: &mut Trace) -> bool {
     let mut expandable = BTreeSet::new();
     drop_ops(trace, |op, state| match op {
-        Op::Alloc { pool, .. } if state.settings.expandable => {
-            expandable.extend(state.open.keys().chain([&*pool]).copied());
+        Op::Alloc { pool, .. } if is_expandable(state) => {
+            expandable.extend(state.pools().open().chain([*pool]));
             false
         }
         Op::Release(pool) => expandable.contains(pool),

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use allocheck_model::trace::Slot;
 use allocheck_model::{Address, AllocId, Allocation, Bytes, PoolId, Request, Span, StreamId};
-use slab::Slab;
-
-use super::Session;
 
 /// A live block.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Live {
     /// Its name in the trace.
     pub id: AllocId,
@@ -18,54 +16,37 @@ pub struct Live {
     pub span: Span,
     /// The driver's range that it lies in.
     pub region: Span,
-    pub(super) allocation: Allocation,
-    /// The model's answer to the same request.
-    pub(super) model: Allocation,
+    pub(super) tells_size: bool,
     /// The owner that it was routed to, if only one could be.
     pub(crate) owner: Option<PoolId>,
     pub(super) other_streams: Vec<StreamId>,
     /// The slots of the nearest live blocks below and above.
-    neighbours: [Option<u32>; 2],
+    neighbours: [Option<Slot>; 2],
     /// Its index in `LiveBlocks::listed`.
     position: u32,
 }
 
 impl Live {
-    pub(super) fn new(
+    pub(crate) fn new(
         id: AllocId,
         request: Request,
-        allocation: Allocation,
-        model: Allocation,
+        block: &Allocation,
         owner: Option<PoolId>,
     ) -> Live {
-        let span = Span::new(allocation.address, allocation.size.unwrap_or(request.size));
-        let (region, other_streams, neighbours, position) = Default::default();
-        Live {
-            id,
-            request,
-            span,
-            region,
-            allocation,
-            model,
-            owner,
-            other_streams,
-            neighbours,
-            position,
-        }
+        let span = Span::new(block.address, block.size.unwrap_or(request.size));
+        Live { id, request, span, tells_size: block.size.is_some(), owner, ..Live::default() }
     }
 }
 
 #[derive(Debug, Default)]
-pub(super) struct LiveBlocks {
-    blocks: Slab<Live>,
-    slots_by_id: Vec<Option<u32>>,
+pub(crate) struct LiveBlocks {
+    /// By slot. One that is vacant holds the default.
+    blocks: Vec<Live>,
     /// Every block but the empty ones.
-    by_address: BTreeMap<Address, u32>,
+    by_address: BTreeMap<Address, Slot>,
     /// Roughly oldest first, for picking one by index.
-    listed: Vec<u32>,
+    listed: Vec<Slot>,
     most: usize,
-    pub requested: Bytes,
-    pub allocated: Bytes,
     /// How many of the blocks have bytes but no told size.
     pub unsized_count: usize,
 }
@@ -84,25 +65,22 @@ impl LiveBlocks {
         self.by_address.len()
     }
 
+    /// One of the blocks. Low indices tend to be old.
     #[inline]
-    pub fn slot_of(&self, id: AllocId) -> Option<usize> {
-        self.slots_by_id.get(id.0 as usize).copied().flatten().map(|slot| slot as usize)
+    pub fn nth(&self, index: usize) -> &Live {
+        self.at(self.listed[index])
     }
 
-    pub fn unused_id(&self) -> AllocId {
-        AllocId(self.slots_by_id.len() as u32)
+    pub fn newest(&self) -> Option<&Live> {
+        self.listed.last().map(|slot| self.at(*slot))
     }
 
-    pub fn newest(&self) -> Option<usize> {
-        self.listed.last().map(|slot| *slot as usize)
+    pub fn get_mut(&mut self, slot: Slot) -> &mut Live {
+        &mut self.blocks[slot.index()]
     }
 
-    pub fn get_mut(&mut self, slot: usize) -> &mut Live {
-        &mut self.blocks[slot]
-    }
-
-    fn at(&self, slot: u32) -> &Live {
-        &self.blocks[slot as usize]
+    fn at(&self, slot: Slot) -> &Live {
+        &self.blocks[slot.index()]
     }
 
     pub fn in_address_order(&self) -> impl Iterator<Item = &Live> {
@@ -117,7 +95,7 @@ impl LiveBlocks {
 
     /// The vacant bytes directly below and above a block, within its region.
     #[inline]
-    fn gaps(&self, block: &Live) -> [Span; 2] {
+    pub fn gaps(&self, block: &Live) -> [Span; 2] {
         let [below, above] = block.neighbours.map(|slot| slot.map(|slot| self.at(slot).span));
         let floor = below.map_or(Address::NULL, Span::end).max(block.region.address);
         let ceiling = above.map_or(Address(u64::MAX), |span| span.address).min(block.region.end());
@@ -127,15 +105,14 @@ impl LiveBlocks {
     /// A block whose size is not told may be all of its region, unless another lies in that too.
     #[inline]
     fn is_cut_from_a_larger(&self, block: &Live) -> bool {
-        let shares_region = |slot: &u32| self.at(*slot).region == block.region;
-        block.allocation.size.is_some() || block.neighbours.iter().flatten().any(shares_region)
+        let shares_region = |slot: &Slot| self.at(*slot).region == block.region;
+        block.tells_size || block.neighbours.iter().flatten().any(shares_region)
     }
 
     /// Adds a block that lies in its region, and says whether it has room above it.
     /// If it overlaps another, that one is the error.
     #[inline]
-    pub fn insert(&mut self, mut block: Live) -> Result<bool, &Live> {
-        let slot = self.blocks.vacant_key() as u32;
+    pub fn insert(&mut self, slot: Slot, mut block: Live) -> Result<bool, &Live> {
         let mut has_room = false;
         if block.span.size > Bytes::ZERO {
             let below =
@@ -151,51 +128,41 @@ impl LiveBlocks {
             self.link(block.neighbours, [Some(slot); 2]);
             self.by_address.insert(block.span.address, slot);
             has_room = self.is_cut_from_a_larger(&block) && is_room(self.gaps(&block)[1]);
-            self.unsized_count += usize::from(block.allocation.size.is_none());
+            self.unsized_count += usize::from(!block.tells_size);
         }
-        self.requested += block.request.size;
-        self.allocated += block.span.size;
-        let id = block.id.0 as usize;
-        if id >= self.slots_by_id.len() {
-            self.slots_by_id.resize(id + 1, None);
-        }
-        self.slots_by_id[id] = Some(slot);
         block.position = self.listed.len() as u32;
         self.listed.push(slot);
         self.most = self.most.max(self.listed.len());
-        self.blocks.insert(block);
+        slot.fill(&mut self.blocks, block);
         Ok(has_room)
     }
 
     /// Gives the block below a new upper neighbour, and the one above a new lower one.
     #[inline]
-    fn link(&mut self, [below, above]: [Option<u32>; 2], [lower, upper]: [Option<u32>; 2]) {
+    fn link(&mut self, [below, above]: [Option<Slot>; 2], [lower, upper]: [Option<Slot>; 2]) {
         if let Some(below) = below {
-            self.blocks[below as usize].neighbours[1] = upper;
+            self.get_mut(below).neighbours[1] = upper;
         }
         if let Some(above) = above {
-            self.blocks[above as usize].neighbours[0] = lower;
+            self.get_mut(above).neighbours[0] = lower;
         }
     }
 
     /// Removes a block, and says whether it had room on either side.
     #[inline]
-    pub fn remove(&mut self, slot: usize) -> (Live, bool) {
-        let block = self.blocks.remove(slot);
+    pub fn remove(&mut self, slot: Slot) -> (Live, bool) {
+        let block = std::mem::take(self.get_mut(slot));
         let mut had_room = false;
         if block.span.size > Bytes::ZERO {
             had_room =
                 self.is_cut_from_a_larger(&block) && self.gaps(&block).into_iter().any(is_room);
             self.link(block.neighbours, block.neighbours);
             self.by_address.remove(&block.span.address);
-            self.unsized_count -= usize::from(block.allocation.size.is_none());
+            self.unsized_count -= usize::from(!block.tells_size);
         }
-        self.requested -= block.request.size;
-        self.allocated -= block.span.size;
-        self.slots_by_id[block.id.0 as usize] = None;
         self.listed.swap_remove(block.position as usize);
         if let Some(&moved) = self.listed.get(block.position as usize) {
-            self.blocks[moved as usize].position = block.position;
+            self.get_mut(moved).position = block.position;
         }
         (block, had_room)
     }
@@ -204,28 +171,4 @@ impl LiveBlocks {
 /// Less than this may be no more than the rounding of a block whose size is not told.
 fn is_room(gap: Span) -> bool {
     gap.size >= Bytes(512)
-}
-
-impl Session {
-    /// How many blocks are live.
-    #[inline]
-    pub fn live_count(&self) -> usize {
-        self.live.len()
-    }
-
-    /// One of the live blocks. Low indices tend to be old.
-    #[inline]
-    pub fn live_block(&self, index: usize) -> &Live {
-        self.live.at(self.live.listed[index])
-    }
-
-    /// The bytes that the live blocks were asked for, and the bytes that they take.
-    pub fn live_bytes(&self) -> (Bytes, Bytes) {
-        (self.live.requested, self.live.allocated)
-    }
-
-    /// The vacant bytes directly below and above a live block.
-    pub(crate) fn holes_beside(&self, block: &Live) -> [Span; 2] {
-        if block.span.size == Bytes::ZERO { Default::default() } else { self.live.gaps(block) }
-    }
 }

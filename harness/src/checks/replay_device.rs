@@ -8,7 +8,7 @@ use allocheck_model::{
 /// Where the model's range goes if the subject obtained none. The op has diverged by then.
 const NOWHERE: Address = Address(0xe000_0000_0000_0000);
 
-pub(super) struct Echo<'a> {
+pub(super) struct ReplayDevice<'a> {
     pub original: &'a SimDevice,
     /// The subject's calls that the model has yet to get to.
     pub answers: std::slice::Iter<'a, DriverCall>,
@@ -18,7 +18,7 @@ pub(super) struct Echo<'a> {
     pub streams: &'a mut Streams,
 }
 
-impl Echo<'_> {
+impl ReplayDevice<'_> {
     fn obtain(
         &mut self,
         action: Action,
@@ -41,7 +41,7 @@ impl Echo<'_> {
     }
 }
 
-impl Device for Echo<'_> {
+impl Device for ReplayDevice<'_> {
     fn malloc(&mut self, size: Bytes) -> Result<Address, DriverError> {
         self.obtain(Action::SegmentAlloc, None, size)
     }

@@ -6,32 +6,35 @@
 
 use allocheck_model::reference::model_of;
 use allocheck_model::sim::{SimDevice, Streams};
+use allocheck_model::trace::{DeviceChange, Slot, Step};
 use allocheck_model::{
-    Action, AllocError, Allocation, Allocator, Bytes, Device, DriverCall, MemoryStats, Oom,
+    Action, AllocError, Allocation, Allocator, Bytes, DriverCall, MemoryStats, Oom, Request,
     Segment, Setup, Span, StreamId,
 };
 
-use super::echo::Echo;
-use super::{Session, normalized};
+use super::Scene;
+use super::replay_device::ReplayDevice;
 use crate::Check;
 use crate::check::Checked;
+use crate::exec::{Caller, Response, normalized};
 use crate::guard::guarded;
 
-type Answer = Result<Allocation, AllocError>;
-
-pub(super) struct Lockstep {
+/// The model, which takes each step after the subject.
+pub(crate) struct Conformance {
     model: Box<dyn Allocator>,
+    caller: Caller,
     pub streams: Streams,
-    /// The model's driver calls in the last op.
+    /// The model's driver calls in the last step.
     calls: Vec<DriverCall>,
     first_used_stream: Option<StreamId>,
     several_streams_used: bool,
 }
 
-impl Lockstep {
-    pub fn new(setup: &Setup) -> Lockstep {
-        Lockstep {
+impl Conformance {
+    pub fn new(setup: &Setup) -> Conformance {
+        Conformance {
             model: model_of(setup),
+            caller: Caller::default(),
             streams: Streams::new(setup.device.idle_streams),
             calls: Vec::new(),
             first_used_stream: None,
@@ -39,30 +42,31 @@ impl Lockstep {
         }
     }
 
-    /// Makes a call of the model, with the answers that the subject just got from `device`.
+    /// Takes a step on the model, with the answers that the subject has just had from `device`.
     #[inline]
-    pub fn run<T>(
-        &mut self,
-        device: &SimDevice,
-        call: impl FnOnce(&mut dyn Allocator, &mut dyn Device) -> T,
-    ) -> T {
+    pub fn follow(&mut self, step: &Step, device: &SimDevice) -> Option<Response> {
+        if let Step::Device(DeviceChange::Stream(op, stream)) = *step {
+            self.streams.apply(op, stream);
+        } else if let Step::Use(_, stream) = *step {
+            self.several_streams_used |= *self.first_used_stream.get_or_insert(stream) != stream;
+        }
         self.calls.clear();
         let (calls, streams) = (&mut self.calls, &mut self.streams);
-        let mut echo =
-            Echo { original: device, answers: device.seen().calls.iter(), calls, streams };
-        call(&mut *self.model, &mut echo)
+        let answers = device.seen().calls.iter();
+        let mut device = ReplayDevice { original: device, answers, calls, streams };
+        self.caller.call(&mut *self.model, &mut device, step)
     }
 
-    pub fn adopt(&mut self, segment: &Segment, requests: &[Bytes]) -> Vec<Allocation> {
-        self.model.adopt(segment, requests)
-    }
-
-    pub fn note_use(&mut self, stream: StreamId) {
-        self.several_streams_used |= *self.first_used_stream.get_or_insert(stream) != stream;
+    /// Gives the model a segment of the starting layout, whose live blocks have these slots.
+    pub fn adopt(&mut self, segment: &Segment, requests: &[Bytes], slots: &[Slot]) {
+        let blocks = self.model.adopt(segment, requests);
+        for ((block, &size), &slot) in blocks.into_iter().zip(requests).zip(slots) {
+            self.caller.keep(slot, block, Request::new(size, segment.home.stream));
+        }
     }
 }
 
-fn describe(answer: &Answer) -> String {
+fn describe(answer: &Response) -> String {
     match answer {
         Ok(Allocation { address, size: Some(size), .. }) => Span::new(*address, *size).to_string(),
         Ok(Allocation { address, .. }) => format!("a block at {address}"),
@@ -83,10 +87,10 @@ fn comparable(calls: &[DriverCall], any_release_order: bool) -> Vec<DriverCall> 
     calls
 }
 
-impl Session {
+impl Conformance {
     #[inline]
-    pub(super) fn check_answer(&mut self, answer: &Answer, expected: &Answer) -> Checked {
-        self.reach().made(Check::Placement);
+    pub fn check_response(scene: &mut Scene, answer: &Response, expected: &Response) -> Checked {
+        scene.reach().made(Check::Placement);
         match (answer, expected) {
             (Ok(got), Ok(want))
                 if got.address == want.address && (got.size == want.size || got.size.is_none()) =>
@@ -99,12 +103,12 @@ impl Session {
             )
             | (Err(AllocError::OutOfMemory(Oom::Unexplained)), Err(_)) => Ok(()),
             (Err(AllocError::OutOfMemory(got)), Err(AllocError::OutOfMemory(want))) => {
-                self.reach().made_if(Check::OomMessage, *want != Oom::Unexplained);
-                let differs = || Check::OomMessage.broken("the messages differ");
-                match got.agrees_with(want) {
-                    true => Ok(()),
-                    false => Err(differs().answers(got.to_string(), want.to_string())),
+                scene.reach().made_if(Check::OomMessage, *want != Oom::Unexplained);
+                if got.agrees_with(want) {
+                    return Ok(());
                 }
+                let differs = Check::OomMessage.broken("the messages differ");
+                Err(differs.answers(got.to_string(), want.to_string()))
             }
             _ => {
                 let differs = Check::Placement.broken("the answers differ");
@@ -118,42 +122,40 @@ impl Session {
 
     /// Compares the driver calls and the counters of the op that both have just made.
     #[inline]
-    pub(super) fn check_against_model(&mut self) -> Checked {
-        let Some(lockstep) = &self.model else { return Ok(()) };
-        let (got, want) = (&self.device.seen().calls, &lockstep.calls);
+    pub fn check_step(&self, scene: &mut Scene) -> Checked {
+        let (got, want) = (&scene.device().seen().calls, &self.calls);
         if !(got.is_empty() && want.is_empty()) && got != want {
-            let any_order = self.pools.released_count() > 1;
+            let any_order = scene.pools().released_count() > 1;
             let (got, want) = (comparable(got, any_order), comparable(want, any_order));
             if got != want {
                 let differs = Check::DriverCalls.broken("the calls differ");
                 return Err(differs.answers(DriverCall::list(&got), DriverCall::list(&want)));
             }
         }
-        let counters = lockstep.model.counters();
-        if let Some((counter, got, want)) = self.counters.difference(&counters) {
+        let counters = self.model.counters();
+        if let Some((counter, got, want)) = scene.counters.difference(&counters) {
             let differs = Check::Statistics.broken(format!("`{counter}` differs"));
             return Err(differs.answers(counter.show(got), counter.show(want)));
         }
-        self.reach().made(Check::DriverCalls);
-        self.run.reach.made_if(Check::Statistics, self.counters.shares_one_with(&counters));
+        scene.reach().made(Check::DriverCalls);
+        scene.run.reach.made_if(Check::Statistics, scene.counters.shares_one_with(&counters));
         Ok(())
     }
 
     /// Compares the layout and all statistics.
-    pub(super) fn check_state_against_model(&mut self, layout: Option<Vec<Segment>>) -> Checked {
-        let Some(lockstep) = &self.model else { return Ok(()) };
-        if let Some((got, want)) = layout.and_then(|got| Some((got, lockstep.model.layout()?))) {
-            self.run.reach.made(Check::Layout);
+    pub fn check_state(&self, scene: &mut Scene, layout: Option<Vec<Segment>>) -> Checked {
+        if let Some((got, want)) = layout.and_then(|got| Some((got, self.model.layout()?))) {
+            scene.run.reach.made(Check::Layout);
             check_same_layout(&got, &normalized(want))?;
         }
-        let stats = guarded(|| self.subject.memory_stats())?;
-        let Some((got, want)) = stats.and_then(|got| Some((got, lockstep.model.memory_stats()?)))
+        let stats = guarded(|| scene.executor.allocator.memory_stats())?;
+        let Some((got, want)) = stats.and_then(|got| Some((got, self.model.memory_stats()?)))
         else {
             return Ok(());
         };
-        self.run.reach.made(Check::Statistics);
+        scene.run.reach.made(Check::Statistics);
         let is_open =
-            |key: &str| lockstep.several_streams_used && MemoryStats::depends_on_stream_order(key);
+            |key: &str| self.several_streams_used && MemoryStats::depends_on_stream_order(key);
         let pairs =
             (got != want).then(|| got.by_key().into_iter().zip(want.by_key().into_values()));
         match pairs.into_iter().flatten().find(|((key, got), want)| got != want && !is_open(key)) {

@@ -2,9 +2,10 @@
 
 use allocheck_model::reference::model_of;
 use allocheck_model::sim::SimDevice;
-use allocheck_model::{Action, Bytes, GIB, MIB, Request, Setup, Span};
+use allocheck_model::trace::NewBlock;
+use allocheck_model::{Action, Bytes, DriverCall, GIB, MIB, Request, Setup, Span};
 
-use super::Session;
+use super::Scene;
 use crate::check::Checked;
 use crate::{Check, Stage};
 
@@ -19,7 +20,7 @@ const LARGEST_SLAB: u64 = 16 * GIB;
 const WASTE_PER_REQUEST: u64 = 64 * MIB;
 
 #[derive(Debug, Default)]
-pub(super) struct Service {
+pub(crate) struct Service {
     /// What the process may reserve.
     limit: Option<Bytes>,
     /// The most of its memory that all the requests so far can have used up.
@@ -40,61 +41,56 @@ impl Service {
         Service { limit: setup.effective_limit(), ..Service::default() }
     }
 
-    pub fn grew(&mut self, device: &SimDevice) {
-        self.room_at_growth = Some(device.ledger().free() + device.held());
-    }
-
-    pub fn released(&mut self, span: Span) {
-        self.last_served.take_if(|(_, bytes)| bytes.overlaps(span));
+    pub fn note_driver_call(&mut self, call: DriverCall, device: &SimDevice) {
+        if call.action.grows() {
+            self.room_at_growth = Some(device.ledger().free() + device.held());
+        } else if call.action.releases() {
+            self.last_served.take_if(|(_, bytes)| bytes.overlaps(call.span));
+        }
     }
 
     pub fn settings_changed(&mut self) {
         self.last_served = None;
     }
-}
-
-impl Session {
-    /// Tells the checks whether the trace says that the next request fails.
-    #[inline]
-    pub(crate) fn expect_failure(&mut self, is_expected: bool) {
-        self.service.failure_is_expected = is_expected;
-    }
 
     #[inline]
-    pub(super) fn note_served(&mut self, request: Request, span: Span) {
+    pub fn note_served(&mut self, scene: &mut Scene, new: &NewBlock, span: Span) {
+        let request = new.request;
         if request.size == Bytes::ZERO {
             return;
         }
-        if self.run.reach.served == 0 {
-            let could_have_failed = self.ample_room(request.size).is_some();
-            self.reach().made_if(Check::UnservedRequest, could_have_failed);
+        if scene.run.reach.served == 0 {
+            let could_have_failed = self.ample_room(scene, request.size).is_some();
+            scene.reach().made_if(Check::UnservedRequest, could_have_failed);
         }
-        self.run.reach.served += 1;
+        scene.run.reach.served += 1;
         let waste = request.size.0.saturating_mul(2).saturating_add(WASTE_PER_REQUEST);
-        self.service.used_up = self.service.used_up.saturating_add(waste);
-        self.service.last_served = (!self.pools.is_routing()).then_some((request, span));
+        self.used_up = self.used_up.saturating_add(waste);
+        self.last_served = (!new.routing.any_is_open).then_some((request, span));
     }
 
     /// Judges a request that failed, where no model beside the subject failed too.
     #[cold]
-    pub(super) fn judge_failure(&mut self, request: Request) {
-        if request.size == Bytes::ZERO || self.stage != Stage::Op {
+    pub fn judge_failure(&self, scene: &mut Scene, request: Request) {
+        if request.size == Bytes::ZERO || scene.stage != Stage::Op {
             return;
         }
-        self.run.reach.failed_alone += 1;
-        let Some(room) = self.ample_room(request.size) else { return };
-        if self.run.violation_of(Check::UnservedRequest).is_none() && self.policy_serves(request) {
+        scene.run.reach.failed_alone += 1;
+        let Some(room) = self.ample_room(scene, request.size) else { return };
+        if scene.run.violation_of(Check::UnservedRequest).is_none()
+            && self.policy_serves(scene, request)
+        {
             let (size, room) = (request.size, room.approximate());
             let evidence = format!("a request for {size} failed, though {room} was unused");
-            self.reach().made(Check::UnservedRequest);
-            self.find(*Check::UnservedRequest.broken(evidence));
+            scene.reach().made(Check::UnservedRequest);
+            scene.warn(*Check::UnservedRequest.broken(evidence));
         }
     }
 
     /// The unused bytes, if they are so many that no rounding, slab or fragmentation can excuse a failure.
-    fn ample_room(&self, size: Bytes) -> Option<Bytes> {
-        let (seen, ledger) = (self.device.seen(), self.device.ledger());
-        let Service { limit, used_up, driver_is_broken, failure_is_expected, .. } = self.service;
+    fn ample_room(&self, scene: &Scene, size: Bytes) -> Option<Bytes> {
+        let (seen, ledger) = (scene.device().seen(), scene.device().ledger());
+        let Service { limit, used_up, driver_is_broken, failure_is_expected, .. } = *self;
         if seen.injected
             || driver_is_broken
             || failure_is_expected
@@ -107,47 +103,48 @@ impl Session {
             seen.calls.iter().filter(move |call| wanted.contains(&call.action))
         };
         let released = calls(&[Action::SegmentFree, Action::SegmentUnmap]).map(|c| c.span.size);
-        let outside = if self.features.own_memory { self.live.allocated } else { released.sum() };
-        let held = self.device.held() + outside;
+        let outside = if scene.features().own_memory {
+            scene.executor.live_bytes().1
+        } else {
+            released.sum()
+        };
+        let held = scene.device().held() + outside;
         let under_limit = limit.map_or(Bytes(u64::MAX), |limit| limit.saturating_sub(held));
         let free = ledger.free().saturating_sub(outside).min(under_limit);
 
         let rounded = size.0.saturating_mul(2);
-        if self.features.max_total.is_some_and(|most| held.0.saturating_add(rounded) > most.0) {
+        if scene.features().max_total.is_some_and(|most| held.0.saturating_add(rounded) > most.0) {
             return None;
         }
         let (unused, margin) = if calls(&[Action::Refused]).next().is_some() {
             (free, 2 * held.0 + LARGEST_SLAB)
         } else {
             let used = held.0.min(used_up);
-            let room = (free + held).min(self.service.room_at_growth.unwrap_or(Bytes(u64::MAX)));
+            let room = (free + held).min(self.room_at_growth.unwrap_or(Bytes(u64::MAX)));
             (room.saturating_sub(Bytes(used)), used + HEADROOM.max(ledger.spec().total().0 / 10))
         };
         (unused.0 >= rounded.saturating_add(margin)).then_some(unused)
     }
 
     /// A policy may turn a request down on an empty GPU.
-    fn policy_serves(&self, request: Request) -> bool {
-        let (device, limit) = (self.device.ledger().spec().clone(), self.service.limit);
-        let setup = Setup { policy: self.policy.clone(), limit, device, ..Setup::default() };
+    fn policy_serves(&self, scene: &Scene, request: Request) -> bool {
+        let (device, limit) = (scene.device().ledger().spec().clone(), self.limit);
+        let setup = Setup { policy: scene.policy().cloned(), limit, device, ..Setup::default() };
         let serves = || model_of(&setup).alloc(&mut SimDevice::new(&setup.device), request).is_ok();
         setup.policy.is_none() || serves()
     }
 
     /// The request that the `reuse` check makes once everything is freed, if it can be made.
-    pub(super) fn request_to_repeat(&self) -> Option<Request> {
-        self.service.last_served.filter(|_| !self.safety_only).map(|(request, _)| request)
+    pub fn request_to_repeat(&self) -> Option<Request> {
+        self.last_served.map(|(request, _)| request)
     }
 
     /// To be called once that request has been answered.
-    pub(super) fn check_reuse(&mut self) -> Checked {
-        self.reach().made(Check::Reuse);
-        let failed = matches!(self.last_answer, Some((_, Err(_))));
-        // A model that is still beside the subject has given the same answer.
-        let Some((request, span)) = self.service.last_served else { return Ok(()) };
-        if !failed || self.model.is_some() || self.safety_only {
+    pub fn check_reuse(&self, scene: &mut Scene, failed_alone: bool) -> Checked {
+        scene.reach().made(Check::Reuse);
+        let Some((request, span)) = self.last_served.filter(|_| failed_alone) else {
             return Ok(());
-        }
+        };
         let evidence = format!(
             "with nothing live, a request for {} failed, though the {span} that served it is still held",
             request.size
