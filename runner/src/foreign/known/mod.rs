@@ -56,7 +56,14 @@ const BUGS: &[KnownBug] = &[
         name: "borrow-from-open-pool",
         releases: &["torch@2.11", "torch@2.16"],
         symptoms: &[(Crash, "already recording"), (Statistics, "`ooms`"), (Placement, "")],
-        remove_trigger: triggers::request_beside_open_lender,
+        remove_trigger: |trace| triggers::request_beside_open_lender(trace, true),
+    },
+    // Where the driver was out of memory too, the exception passes for that, and the pool is left held.
+    KnownBug {
+        name: "borrow-from-open-pool",
+        releases: &["torch@2.11", "torch@2.16"],
+        symptoms: &[(EmptyCache, "the free ")],
+        remove_trigger: |trace| triggers::request_beside_open_lender(trace, false),
     },
     KnownBug {
         name: "pool-miscounts-pages",

@@ -5,11 +5,12 @@ use std::path::Path;
 use super::*;
 
 /// Each bug's trace in `examples/findings`, a release that has it, its name, and how it shows.
-const EXAMPLES: [(&str, &str, &str, Check, &str); 10] = [
+const EXAMPLES: [(&str, &str, &str, Check, &str); 11] = [
     ("use-forgotten-in-pool", "torch@2.11", "use-forgotten-in-pool", StreamOrder, ""),
     ("use-forgotten-after-capture", "torch@2.16", "use-forgotten-in-pool", StreamOrder, ""),
     ("split-segment-released", "torch@2.5", "split-segment-released", LiveRelease, "segment_free"),
     ("borrow-from-open-pool", "torch@2.11", "borrow-from-open-pool", Crash, "already recording"),
+    ("borrow-from-open-pool", "torch@2.16", "borrow-from-open-pool", EmptyCache, "the free 2MiB"),
     ("pool-miscounts-pages", "torch@2.11", "pool-miscounts-pages", Crash, "cudaMalloc_count > 0"),
     ("refused-map-not-undone", "torch@2.11", "refused-map-not-undone", Crash, "!handles_.at(i)"),
     ("refused-unmap-not-undone", "torch@2.11", "refused-unmap-not-undone", Crash, "SIGABRT"),

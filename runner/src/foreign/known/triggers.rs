@@ -71,19 +71,20 @@ fn ends_in_a_request(trace: &Trace) -> bool {
     matches!(trace.ops.last(), Some(Op::Alloc { .. }))
 }
 
-/// A last request that is made while a pool that lends is open.
-pub(super) fn request_beside_open_lender(trace: &mut Trace) -> bool {
-    let (mut lenders, mut one_is_open) = (BTreeSet::new(), false);
-    edit_ops(trace, |op, state| {
-        one_is_open = state.pools().open().any(|pool| lenders.contains(&pool));
+/// A request that is made while a pool that lends is open: the last op, or any.
+pub(super) fn request_beside_open_lender(trace: &mut Trace, only_last: bool) -> bool {
+    let (mut lenders, mut last_is_one) = (BTreeSet::new(), false);
+    let any_is_one = edit_ops(trace, |op, state| {
+        last_is_one = matches!(op, Op::Alloc { .. })
+            && state.pools().open().any(|pool| lenders.contains(&pool));
         if let Op::Pool(pool, options) = op
             && std::mem::take(&mut options.use_on_oom)
         {
             lenders.insert(*pool);
         }
-        false
+        last_is_one
     });
-    one_is_open && ends_in_a_request(trace)
+    if only_last { last_is_one } else { any_is_one }
 }
 
 /// Requests that go to a private pool while expandable segments are on.
