@@ -39,7 +39,7 @@ pub struct Args {
     /// Also time those that can be shared on 2 to this many threads
     #[arg(long, value_name = "N", default_value = "1")]
     threads: NonZero<u8>,
-    /// The most that cuda-async may hold of its card [default: a quarter of what is free, up to 8GiB]
+    /// The most that cuda-async may hold of its GPU [default: a quarter of what is free, up to 8GiB]
     #[arg(long, value_name = "SIZE")]
     share: Option<Bytes>,
     /// How many times each is timed

@@ -35,10 +35,10 @@ pub enum Deny {
 /// Where a subject runs, and how it is called.
 #[derive(clap::Args)]
 pub struct Place {
-    /// What is underneath: sim, or a real card as cuda[:N]
+    /// What is underneath: sim, or a real GPU as cuda[:N]
     #[arg(long, default_value = "sim")]
     device: DeviceName,
-    /// The most to hold of a real card [default: a quarter of what is free, up to 8GiB]
+    /// The most to hold of a real GPU [default: a quarter of what is free, up to 8GiB]
     #[arg(long, value_name = "SIZE")]
     share: Option<Bytes>,
     /// Also run each case from this many threads at once, to find races in a thread-safe subject

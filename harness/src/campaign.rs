@@ -16,7 +16,7 @@ use std::time::Duration;
 use allocheck_model::Trace;
 
 use crate::{
-    Bounds, CannotRun, Check, Clock, Cut, Failure, Judgement, Limits, Plan, Reach, Subject,
+    Bounds, CannotRun, Check, Clock, Coverage, Cut, Failure, Judgement, Limits, Plan, Subject,
     Verdict, Violation,
 };
 use meaning::Meaning;
@@ -147,7 +147,7 @@ pub struct Report {
     /// Their ops.
     pub ops: u64,
     /// What they reached.
-    pub reach: Reach,
+    pub coverage: Coverage,
     /// What ended the campaign, shrunk.
     pub failure: Option<Failure>,
     /// One shrunk example for each efficiency check that was broken.

@@ -53,7 +53,7 @@ pub(crate) fn guarded<T>(call: impl FnOnce() -> T) -> Result<T, Box<Violation>> 
     })
 }
 
-/// A factory that lacks something of the machine's, such as a card, says so by unwinding with the reason.
+/// A factory that lacks something of the machine's, such as a GPU, says so by unwinding with the reason.
 fn unless_it_cannot_run<T>(make: impl FnOnce() -> T) -> Result<T, CannotRun> {
     let made = panic::catch_unwind(AssertUnwindSafe(make));
     made.map_err(|payload| *payload.downcast().unwrap_or_else(|other| panic::resume_unwind(other)))

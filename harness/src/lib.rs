@@ -30,11 +30,11 @@ mod bounds;
 mod campaign;
 mod check;
 mod checks;
+mod coverage;
 mod exec;
 mod failure;
 pub mod generate;
 mod guard;
-mod reach;
 mod replay;
 mod session;
 pub mod shrink;
@@ -47,14 +47,13 @@ pub use bounds::{Bounds, Clock, Cut, Limits, Watcher};
 pub use campaign::{Budget, Campaign, Progress, Report, Shard};
 pub use check::{Check, Class, Stage, Violation};
 pub use checks::Live;
+pub use coverage::{Coverage, Reached};
 pub use exec::{Caller, Executor, Response, Usage, change_device};
 pub use failure::Failure;
 pub use generate::Plan;
 pub use guard::catch_crash;
-pub use reach::{Reach, Reached};
 pub use replay::{
-    Course, Departure, Observer, RecordedPeaks, Replay, replay, replay_watched,
-    replay_without_model,
+    Course, Mismatch, Observer, RecordedPeaks, Replay, replay, replay_watched, replay_without_model,
 };
 pub use session::Session;
 pub use subject::{CannotRun, Factory, InProcess, Run, Subject, trace_of};

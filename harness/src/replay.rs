@@ -8,7 +8,7 @@ mod unchecked;
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 
-use allocheck_model::sim::CardUse;
+use allocheck_model::sim::GpuUse;
 use allocheck_model::trace::{Expect, Expectation};
 use allocheck_model::{
     Address, AllocError, AllocId, BlockState, Bytes, Counter, Home, MemoryStats, Op, Segment, Span,
@@ -29,7 +29,7 @@ const MOST_LISTED: usize = 20;
 
 /// An expectation that did not hold.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Departure {
+pub struct Mismatch {
     /// Its index among the trace's expectations.
     pub expectation: usize,
     /// What it says.
@@ -61,14 +61,14 @@ pub struct Replay {
     pub last: Usage,
     /// The subject's statistics after the last op.
     pub memory_stats: Option<MemoryStats>,
-    /// What `nvidia-smi` would then show of each card.
-    pub cards: Vec<(u32, CardUse)>,
+    /// What `nvidia-smi` would then show of each GPU.
+    pub cards: Vec<(u32, GpuUse)>,
     /// The first expectations that did not hold.
-    pub departures: Vec<Departure>,
+    pub mismatches: Vec<Mismatch>,
     /// How many held.
     pub held_count: u64,
     /// How many did not hold.
-    pub departure_count: u64,
+    pub mismatch_count: u64,
     /// How many the subject gave no means to check.
     pub skipped_expectations: u64,
     /// The highest sizes that the trace has recorded, beside the subject's.
@@ -79,7 +79,7 @@ pub struct Replay {
     pub ignored: Vec<usize>,
     /// How many did not apply.
     pub ignored_count: u64,
-    /// How often a library or another process found no room on the card.
+    /// How often a library or another process found no room on the GPU.
     pub refused_claims: u64,
     /// Whether the subject could not take the starting layout, and was asked for its blocks instead.
     pub start_was_rebuilt: bool,
@@ -304,10 +304,10 @@ impl Replay {
             self.matched += u64::from(is_address);
             return;
         }
-        self.departure_count += 1;
-        if self.departures.len() < MOST_LISTED {
+        self.mismatch_count += 1;
+        if self.mismatches.len() < MOST_LISTED {
             let [expected, got] = differing_parts(expected, &got).map(|part| part.to_string());
-            self.departures.push(Departure { expectation: index, expected, got });
+            self.mismatches.push(Mismatch { expectation: index, expected, got });
         }
     }
 }

@@ -4,7 +4,7 @@ use allocheck_model::reference::model_of;
 use allocheck_model::{Allocator, Device, Setup, Trace};
 use serde::{Deserialize, Serialize};
 
-use crate::{Bounds, Check, Cut, Plan, Reach, Replay, Violation, generate, replay_watched};
+use crate::{Bounds, Check, Coverage, Cut, Plan, Replay, Violation, generate, replay_watched};
 
 /// Runs whole cases, each on a fresh allocator. A foreign one does so in another process.
 pub trait Subject: Sync {
@@ -55,7 +55,7 @@ pub struct Run {
     /// The ops that were checked, with those that free everything at the end.
     pub ops: u64,
     /// What it reached.
-    pub reach: Reach,
+    pub coverage: Coverage,
     /// The first violation of the worst class that was broken.
     pub violation: Option<Violation>,
     /// The first violation of all, if a worse one followed it.

@@ -164,7 +164,7 @@ impl Judgement {
         if judgement.verdict != Verdict::Pass {
             return judgement;
         }
-        let (served, failed) = (report.reach.served, report.reach.failed_alone);
+        let (served, failed) = (report.coverage.served, report.coverage.failed_alone);
         if cases == 0 {
             judgement.doubt("no case was run; give more --time, or more --cases than shards");
         } else if cases < cases_needed {
@@ -205,7 +205,7 @@ impl Judgement {
     /// What a replay of `trace` comes to: its checks, and what the trace expects.
     pub fn of_replay(replay: &Replay, trace: &Trace, deny_efficiency: bool) -> Judgement {
         let mut judgement = Judgement::of_run(&replay.run, replay.repeats, deny_efficiency);
-        let Replay { held_count: held, departure_count: differing, .. } = *replay;
+        let Replay { held_count: held, mismatch_count: differing, .. } = *replay;
         let expected = trace.expectations.len();
         let how_far = format!("{held} of the trace's {expected} expectations held");
         let is_guessed = !trace.inferred.is_empty() || replay.start_was_rebuilt;

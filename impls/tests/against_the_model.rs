@@ -21,13 +21,16 @@ fn passes(subject: &InProcess, plan: &Plan, cases: u64) -> Report {
 #[test]
 fn fast_agrees_under_every_policy_and_the_cases_reach_everything() {
     let plan = Plan::every_policy();
-    let Report { reach, findings, .. } =
+    let Report { coverage, findings, .. } =
         passes(&InProcess::new(|setup, _| Fast::<Basic>::new(setup)), &plan, 6_000);
-    assert_eq!(reach.counts().filter(|(_, count)| *count == 0).collect::<Vec<_>>(), []);
-    assert_eq!(reach.skipped(), []);
-    assert!(reach.most_live > 100_000);
-    assert!(reach.count(Reached::Ooms) < reach.count(Reached::Allocations) / 2);
-    assert_eq!(reach.setting_pairs.iter().filter(|(a, b)| a != b).count(), plan.possible_pairs());
+    assert_eq!(coverage.counts().filter(|(_, count)| *count == 0).collect::<Vec<_>>(), []);
+    assert_eq!(coverage.skipped(), []);
+    assert!(coverage.most_live > 100_000);
+    assert!(coverage.count(Reached::Ooms) < coverage.count(Reached::Allocations) / 2);
+    assert_eq!(
+        coverage.setting_pairs.iter().filter(|(a, b)| a != b).count(),
+        plan.possible_pairs()
+    );
     // An exact allocator has PyTorch's needless OOM too.
     assert!(
         findings.iter().any(|f| f.violation.check == Check::NeedlessOom && f.trace.ops.len() <= 8)

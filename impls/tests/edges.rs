@@ -10,7 +10,7 @@ use allocheck_model::{Action, Allocation, Allocator, Bytes, PoolId, PoolOp, Setu
 fn agreed(lines: &str) -> Replay {
     let trace = lines.replace("; ", "\n").parse().unwrap();
     let replay = InProcess::new(|setup, _| Fast::<Full>::new(setup)).replay(&trace).unwrap();
-    assert_eq!((&replay.run.violation, &replay.departures[..]), (&None, &[][..]));
+    assert_eq!((&replay.run.violation, &replay.mismatches[..]), (&None, &[][..]));
     replay
 }
 

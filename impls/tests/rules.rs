@@ -10,7 +10,7 @@ macro_rules! scenarios {
         fn $name() {
             let trace = $text.replace("; ", "\n").parse().unwrap();
             let replay = InProcess::new(|setup, _| Fast::<Full>::new(setup)).replay(&trace).unwrap();
-            assert_eq!((replay.run.violation, replay.departures), (None, vec![]));
+            assert_eq!((replay.run.violation, replay.mismatches), (None, vec![]));
             assert_eq!((replay.skipped_expectations, replay.ignored), (0, vec![]));
         }
     )*};

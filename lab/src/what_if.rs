@@ -1,4 +1,4 @@
-//! One trace, made ready to be run many times under other policies and on other cards (R60).
+//! One trace, made ready to be run many times under other policies and on other GPUs (R60).
 
 use std::sync::OnceLock;
 
@@ -62,7 +62,7 @@ pub struct WhatIf {
 }
 
 impl WhatIf {
-    /// The trace on its own card, or with this capacity and limit.
+    /// The trace on its own GPU, or with this capacity and limit.
     pub fn new(mut trace: Trace, capacity: Option<Bytes>, limit: Option<Bytes>) -> WhatIf {
         trace.change_setup(None, capacity, limit);
         let has_answers = !(trace.expectations.is_empty() && trace.setup.start.is_empty());
@@ -73,7 +73,7 @@ impl WhatIf {
         WhatIf { recorded, trace, late: OnceLock::new(), lower_bound }
     }
 
-    /// The trace's card and limit, under its own policy.
+    /// The trace's GPU and limit, under its own policy.
     pub fn setup(&self) -> &Setup {
         &self.trace.setup
     }
@@ -107,7 +107,7 @@ impl WhatIf {
         self.recorded.as_ref().filter(is_own)
     }
 
-    /// Runs the trace on its own card: all of it, or as far as a moment of that run's course.
+    /// Runs the trace on its own GPU: all of it, or as far as a moment of that run's course.
     pub fn replay(
         &self,
         contender: &Contender,
@@ -125,7 +125,7 @@ impl WhatIf {
         until.map_or_else(|| run(recorded), |until| run(&first_ops(recorded, until)))
     }
 
-    /// The same on any card, with invented addresses.
+    /// The same on any GPU, with invented addresses.
     pub(crate) fn replay_on(
         &self,
         contender: &Contender,

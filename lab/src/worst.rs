@@ -18,7 +18,7 @@ use crate::what_if::unchecked;
 /// The changes that one climber tries.
 const CLIMB: u64 = 4_000;
 
-/// An op must earn this share of the card to be kept.
+/// An op must earn this share of the GPU to be kept.
 const OP_PRICE: f64 = 0.001;
 
 /// What is to be made as large as it can be.
@@ -29,14 +29,14 @@ pub enum Goal {
     /// Peak reserved less peak requested, with no failure.
     Waste,
     /// Peak reserved less that of another policy, which has no failure. A failure counts as
-    /// reserving the whole card.
+    /// reserving the whole GPU.
     Against(Box<Policy>),
 }
 
 /// A search.
 #[derive(Clone, Debug)]
 pub struct Search {
-    /// The policy and the card.
+    /// The policy and the GPU.
     pub setup: Setup,
     /// What to look for.
     pub goal: Goal,

@@ -130,7 +130,7 @@ fn the_cause_that_was_set_up_is_named() {
         println!(
             "{cause}: not first in {wrong:?} of {CASES_OF_EACH}, by message and with the trace"
         );
-        // No figure of a message tells a workspace from any other request on a full card.
+        // No figure of a message tells a workspace from any other request on a full GPU.
         wrong_by_message += if cause == Workspace { 0 } else { wrong[0] };
         wrong_by_trace += wrong[1];
     }

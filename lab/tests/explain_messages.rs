@@ -102,7 +102,7 @@ fn of_several_messages_the_last_whole_one_is_explained() {
     assert_reads_as_full(&(log + &"the worker is out of memory\n".repeat(5000)));
 }
 
-/// The rest of a message on a card of 24 GiB, and the causes that it should get.
+/// The rest of a message on a GPU of 24 GiB, and the causes that it should get.
 #[test]
 fn holders_are_weighed_against_the_shortfall() {
     let new = |request, free, processes, allocated, unallocated| {

@@ -35,7 +35,7 @@ fn the_worked_examples_hold() {
         let trace: Trace = example.replace("; ", "\n").parse().unwrap();
         let replay = model().replay(&trace).unwrap();
         assert!(replay.run.violation.is_none() && replay.skipped_expectations == 0, "{example}");
-        assert_eq!(replay.departures, [], "{example}");
+        assert_eq!(replay.mismatches, [], "{example}");
     }
 }
 

@@ -33,7 +33,7 @@ fn a_history_replays_from_wherever_a_ring_buffer_begins() {
             let trace = Snapshot { entries, ..whole.clone() }.to_job().unwrap().trace;
             let replay = run(&trace);
             assert!(!trace.setup.start.is_empty() && trace.ops.len() > 500);
-            assert_eq!(replay.departures, [], "{name} from {eighth}/8");
+            assert_eq!(replay.mismatches, [], "{name} from {eighth}/8");
         }
     }
 }
@@ -73,7 +73,7 @@ fn a_block_that_a_failing_request_would_have_fitted_was_still_pending() {
     let pickle = Format::Pickle.write(&ops.parse::<Trace>().unwrap().into()).unwrap();
     let job = read_input(Input::new(Cursor::new(without_source(pickle))), None).unwrap();
     let replay = run(&job.trace);
-    assert_eq!((replay.departures, replay.ooms), (vec![], 1));
+    assert_eq!((replay.mismatches, replay.ooms), (vec![], 1));
 }
 
 /// Whatever is read must also replay soundly or be refused, as recorded and as a what-if.

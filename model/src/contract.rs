@@ -1,7 +1,7 @@
 //! How the real driver answers, as a suite that any [`Device`] can be held to.
 //!
 //! The answers are those of an NVIDIA H200 with driver 580. The suite needs about 64 MiB and an
-//! otherwise quiet card, and gives everything back.
+//! otherwise quiet GPU, and gives everything back.
 
 use std::fmt::Debug;
 
@@ -77,7 +77,7 @@ impl Suite<'_> {
     fn edge_calls(&mut self) -> Result<(), DriverError> {
         let total = self.device.memory_info().total;
         self.answer("allocating no bytes", |d| d.malloc(Bytes::ZERO), Err(InvalidValue));
-        self.answer("allocating twice the card", |d| d.malloc(total * 2), Err(OutOfMemory));
+        self.answer("allocating twice the GPU", |d| d.malloc(total * 2), Err(OutOfMemory));
         self.answer("allocating 2^64 - 1", |d| d.malloc(Bytes(u64::MAX)), Err(OutOfMemory));
         let address = self.device.malloc(Bytes::mib(4))?;
         self.answer(
@@ -97,7 +97,7 @@ impl Suite<'_> {
         let (size, too_much) =
             (Bytes::mib(4), (self.device.memory_info().total * 2).up(Bytes::mib(2)));
         self.answer("creating half a page", |d| pages(d)?.create(Bytes::mib(1)), Err(InvalidValue));
-        self.answer("creating twice the card", |d| pages(d)?.create(too_much), Err(OutOfMemory));
+        self.answer("creating twice the GPU", |d| pages(d)?.create(too_much), Err(OutOfMemory));
         let range = Span::new(self.device.reserve(Bytes(1024 * GIB))?, Bytes(1024 * GIB));
         let at = |offset, length| Span::new(range.address + Bytes::mib(offset), Bytes::mib(length));
         let before = self.free_bytes();

@@ -113,10 +113,10 @@ pub enum DriverError {
     Unknown = 999,
 }
 
-/// What the driver and NVML report of a card.
+/// What the driver and NVML report of a GPU.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemoryInfo {
-    /// The card's index.
+    /// The GPU's index.
     pub gpu: u32,
     /// Its memory, less the driver's reserve.
     pub total: Bytes,

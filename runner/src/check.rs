@@ -227,11 +227,11 @@ impl Checker<'_> {
 
 /// The first of a trace's expectations that did not hold, unless a guess or a violation may be the cause.
 fn mismatch(replay: &Replay, trace: &Trace) -> Option<Violation> {
-    let departure = replay.departures.first().filter(|_| replay.run.violation.is_none())?;
-    let expectation = &trace.expectations[departure.expectation];
+    let mismatch = replay.mismatches.first().filter(|_| replay.run.violation.is_none())?;
+    let expectation = &trace.expectations[mismatch.expectation];
     let differs = Check::Expectation.broken(format!(
         "line {} expects `{}`, and got `{}`",
-        expectation.line, departure.expected, departure.got
+        expectation.line, mismatch.expected, mismatch.got
     ));
     let fails = Judgement::of_replay(replay, trace, false).verdict() == Verdict::Fail;
     fails.then_some(Violation { step: expectation.after.saturating_sub(1), ..*differs })

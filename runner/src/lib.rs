@@ -13,7 +13,7 @@ mod task;
 pub mod timing;
 
 pub use runner::Runner;
-pub use subjects::card::{CardShare, DeviceName};
+pub use subjects::card::{DeviceName, GpuShare};
 pub use subjects::{Loaded, Options, SubjectName, catalogue};
 
 /// The argument that makes the `allocheck` binary a worker.

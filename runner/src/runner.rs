@@ -8,7 +8,7 @@ use allocheck_harness::{
 };
 use allocheck_model::{Bytes, Trace};
 
-use crate::CardShare;
+use crate::GpuShare;
 use crate::task::{Host, Reply, Task};
 use crate::timing::{Sample, Timing};
 
@@ -20,7 +20,7 @@ const TRIES_WITH_THREADS: usize = 20;
 pub struct Runner {
     pub(crate) host: Arc<dyn Host>,
     pub(crate) threads: usize,
-    pub(crate) card: Option<CardShare>,
+    pub(crate) card: Option<GpuShare>,
     /// Whether it is the model, which cannot but agree with itself.
     pub(crate) is_the_model: bool,
 }
@@ -43,18 +43,18 @@ impl Runner {
         let mut run = self.run(Task::Threaded(Cow::Borrowed(trace), self.threads), bounds)?;
         run.findings.retain(|finding| earlier.violation_of(finding.check).is_none());
         run.findings.append(&mut earlier.findings);
-        run.reach.absorb(&earlier.reach);
+        run.coverage.absorb(&earlier.coverage);
         Ok(Run { ops: run.ops + earlier.ops, ..run })
     }
 
     /// Counts the checks that cannot fail for this subject as skipped.
     fn discount(&self, run: &mut Run) {
         let is_moot = |check: &&Check| self.is_the_model && check.class() == Class::Conformance;
-        Check::ALL.iter().filter(is_moot).for_each(|check| run.reach.blind(*check));
+        Check::ALL.iter().filter(is_moot).for_each(|check| run.coverage.blind(*check));
     }
 
-    /// The card that it is on. No trace or workload that it runs takes more than the share.
-    pub fn card(&self) -> Option<&CardShare> {
+    /// The GPU that it is on. No trace or workload that it runs takes more than the share.
+    pub fn card(&self) -> Option<&GpuShare> {
         self.card.as_ref()
     }
 
@@ -94,12 +94,12 @@ impl Runner {
         bounds: Bounds,
     ) -> Result<Result<Sample, Box<Run>>, CannotRun> {
         let mut confined = Cow::Borrowed(timing);
-        if let Some(CardShare { share, .. }) = self.card {
+        if let Some(GpuShare { share, .. }) = self.card {
             let (name, needed) = (&timing.workload.name, timing.workload.peak_requested());
             if needed > share {
                 let [needed, share] = [needed, share].map(Bytes::approximate);
                 return Err(CannotRun(format!(
-                    "{name} needs {needed} of the card, where the share is {share}; --share sets it"
+                    "{name} needs {needed} of the GPU, where the share is {share}; --share sets it"
                 )));
             }
             let device = &mut confined.to_mut().setup.device;

@@ -143,7 +143,7 @@ impl Effort {
             seed: self.seed.unwrap_or_else(|| fastrand::u64(..1 << 32)),
             shard: self.shard,
             jobs: match loaded.subject.card() {
-                // The share of a card is for one case at a time.
+                // The share of a GPU is for one case at a time.
                 Some(_) => 1,
                 None => self.jobs.map_or(usual_jobs, |jobs| jobs.get().into()),
             },

@@ -81,7 +81,7 @@ impl CheckResult<'_> {
             say!(text, "{}", field("card", &format!("{}, up to {} of it", card.name, card.share)));
         }
         if !fails && report.cases > 0 {
-            describe_reach(&mut text, &self.plan, report, self.loaded.not_covered);
+            describe_coverage(&mut text, &self.plan, report, self.loaded.not_covered);
         }
         findings.iter().for_each(|finding| say!(text, "{}", in_one_line("finding", finding)));
         known.iter().for_each(|bug| say!(text, "{}", in_one_line("known", bug)));
@@ -92,7 +92,7 @@ impl CheckResult<'_> {
     fn json(&self) -> Value {
         let Checked { seed, report, failures, findings, known, notes, .. } = &self.checked;
         let list = |found: &[Found]| found.iter().map(found_json).collect::<Vec<_>>();
-        let reached = report.reach.counts().map(|(what, count)| (what.to_string(), count));
+        let reached = report.coverage.counts().map(|(what, count)| (what.to_string(), count));
         json!({
             "subject": self.subject,
             "policy": self.policy,
@@ -106,19 +106,19 @@ impl CheckResult<'_> {
             "failures": list(failures),
             "findings": list(findings),
             "known": list(known),
-            "reached": Value::from_iter(reached.chain([("most_live".into(), report.reach.most_live as u64)])),
-            "setting_pairs": report.reach.setting_pairs.iter().filter(|(a, b)| a != b).collect::<Vec<_>>(),
+            "reached": Value::from_iter(reached.chain([("most_live".into(), report.coverage.most_live as u64)])),
+            "setting_pairs": report.coverage.setting_pairs.iter().filter(|(a, b)| a != b).collect::<Vec<_>>(),
             "cases_cut_short": report.unfinished.len() as u64 + report.cases_stopped,
             "cases_ended_by_known_bugs": report.cases_ended_by_known_bugs,
-            "skipped": report.reach.skipped(),
+            "skipped": report.coverage.skipped(),
             "not_covered": self.loaded.not_covered,
             "notes": notes,
         })
     }
 }
 
-fn describe_reach(text: &mut String, plan: &Plan, report: &Report, not_covered: &[&str]) {
-    let reach = &report.reach;
+fn describe_coverage(text: &mut String, plan: &Plan, report: &Report, not_covered: &[&str]) {
+    let coverage = &report.coverage;
     let mut line = |label: &str, items: Vec<String>| {
         if !items.is_empty() {
             say!(text, "{}", field(label, &items.join(", ")).replace('\u{a0}', " "));
@@ -128,11 +128,11 @@ fn describe_reach(text: &mut String, plan: &Plan, report: &Report, not_covered: 
     let words = |what: String| what.replace(['_', ' '], "\u{a0}");
     line("contract", plan.contract.to_string().split_terminator(',').map(Into::into).collect());
     line("policies", plan.policies.iter().map(Policy::to_string).collect());
-    let (reached, missed): (Vec<_>, Vec<_>) = reach.counts().partition(|(_, count)| *count > 0);
+    let (reached, missed): (Vec<_>, Vec<_>) = coverage.counts().partition(|(_, count)| *count > 0);
     let mut reached: Vec<_> =
         reached.iter().map(|(what, n)| format!("{} {what}", count(*n))).collect();
-    reached.push(format!("{} blocks live at once", count(reach.most_live as u64)));
-    let pairs = reach.setting_pairs.iter().filter(|(a, b)| a != b).count();
+    reached.push(format!("{} blocks live at once", count(coverage.most_live as u64)));
+    let pairs = coverage.setting_pairs.iter().filter(|(a, b)| a != b).count();
     if pairs > 0 {
         reached.push(format!("{pairs} of {} pairs of settings", plan.possible_pairs()));
     }
@@ -141,7 +141,7 @@ fn describe_reach(text: &mut String, plan: &Plan, report: &Report, not_covered: 
     let cut = |count: u64, why| {
         (count > 0).then(|| format!("the rest of {} {why}", counted(count, "case")))
     };
-    let skipped = (reach.skipped().into_iter().map(|check| check.to_string()))
+    let skipped = (coverage.skipped().into_iter().map(|check| check.to_string()))
         .chain(cut(report.cases_stopped, "that the run's end cut off"))
         .chain(cut(report.cases_ended_by_known_bugs, "that met a known bug"))
         .chain(not_covered.iter().map(|what| what.to_string()));

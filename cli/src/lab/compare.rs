@@ -11,7 +11,7 @@ use allocheck_runner::invocation::command;
 use allocheck_runner::{Loaded, Options, SubjectName};
 use serde_json::{Map, Value, json};
 
-use super::card_options::CardOptions;
+use super::gpu_options::GpuOptions;
 use crate::files;
 use crate::options::Typed;
 use crate::output::{self, Outcome, counted, field, good, progress_bar, say};
@@ -41,7 +41,7 @@ pub struct Args {
     #[arg(long = "subject", value_name = "SUBJECT")]
     subjects: Vec<Typed<SubjectName>>,
     #[command(flatten)]
-    card_options: CardOptions,
+    gpu_options: GpuOptions,
     /// Also write one page with charts and segment maps, which works offline
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -58,8 +58,8 @@ impl Args {
         let subjects = subjects.collect::<Result<Vec<_>, _>>()?;
         let mut all = Vec::new();
         for path in &self.traces {
-            let job = files::read_job(path, self.card_options.gpu)?;
-            let CardOptions { capacity, limit, .. } = self.card_options;
+            let job = files::read_job(path, self.gpu_options.gpu)?;
+            let GpuOptions { capacity, limit, .. } = self.gpu_options;
             let one = Comparison::new(path.display().to_string(), job, capacity, limit);
             all.push(Comparison { is_sweep: self.policies.is_empty(), ..one });
         }
@@ -130,7 +130,7 @@ fn describe(one: &Comparison) -> String {
     let mut text = String::new();
     say!(
         text,
-        "{}: {} on a card of {}{}; sizes in MiB\n\n{}",
+        "{}: {} on a GPU of {}{}; sizes in MiB\n\n{}",
         one.name,
         counted(one.what_if.length() as u64, "op"),
         setup.device.capacity.approximate(),

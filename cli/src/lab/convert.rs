@@ -8,7 +8,7 @@ use anyhow::Context;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
-use super::card_options::CardOptions;
+use super::gpu_options::GpuOptions;
 use crate::files;
 use crate::output::{Outcome, counted, field, say, spinner};
 
@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(long)]
     policy: Option<Policy>,
     #[command(flatten)]
-    card_options: CardOptions,
+    gpu_options: GpuOptions,
 }
 
 fn format() -> impl TypedValueParser<Value = Format> {
@@ -46,8 +46,8 @@ impl Args {
         })?;
         files::check_output(&self.output, std::slice::from_ref(&self.input))?;
         let _spinner = spinner("converting");
-        let mut job = files::read_job(&self.input, self.card_options.gpu)?;
-        job.trace.change_setup(self.policy, self.card_options.capacity, self.card_options.limit);
+        let mut job = files::read_job(&self.input, self.gpu_options.gpu)?;
+        job.trace.change_setup(self.policy, self.gpu_options.capacity, self.gpu_options.limit);
         files::write(&self.output, &compressed_as(&self.output, format.write(&job)?)?)?;
 
         let ops = job.trace.ops.len();

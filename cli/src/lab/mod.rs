@@ -1,9 +1,9 @@
 //! The commands that work on traces.
 
-mod card_options;
 mod compare;
 mod convert;
 mod explain;
+mod gpu_options;
 mod replay;
 mod worst;
 

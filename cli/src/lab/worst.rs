@@ -104,7 +104,7 @@ impl Args {
         };
         let share = score.0 as f64 / self.capacity.0 as f64;
         let headline =
-            format!("{} ({:.1}% of the card) {meaning}", score.approximate(), share * 100.0);
+            format!("{} ({:.1}% of the GPU) {meaning}", score.approximate(), share * 100.0);
         let path = if is_file { self.out.clone() } else { path_for(&self.out, name, &trace) };
         files::write(
             &path,

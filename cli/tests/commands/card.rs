@@ -1,11 +1,11 @@
-//! The code for real cards, on the stand-in driver.
+//! The code for real GPUs, on the CUDA shim.
 
 use serde_json::Value;
 
 use crate::foreign::repository;
 use crate::shell::{Shell, example};
 
-fn on_stand_in(shell: &Shell, status: i32, arguments: &[&str]) -> Value {
+fn on_shim(shell: &Shell, status: i32, arguments: &[&str]) -> Value {
     let output = shell
         .command(arguments)
         .args(["--device", "cuda", "--json"])
@@ -21,7 +21,7 @@ fn both_policies_pass_fixed_and_expandable() {
     for name in ["documented", "pytorch"] {
         for expandable in ["False", "True"] {
             let policy = format!("{name},expandable_segments:{expandable}");
-            let report = on_stand_in(
+            let report = on_shim(
                 &Shell::new(),
                 0,
                 &["check", "--policy", &policy, "--seed", "1", "--cases", "150"],
@@ -38,7 +38,7 @@ fn both_policies_pass_fixed_and_expandable() {
 #[test]
 fn the_drivers_pool_is_checked_as_far_as_it_can_be() {
     let report =
-        on_stand_in(&Shell::new(), 0, &["check", "cuda-async", "--seed", "1", "--cases", "100"]);
+        on_shim(&Shell::new(), 0, &["check", "cuda-async", "--seed", "1", "--cases", "100"]);
     assert!(report["skipped"].as_array().unwrap().contains(&"containment".into()));
 }
 
@@ -51,15 +51,15 @@ fn with_no_such_card_the_message_names_the_driver() {
 fn a_run_keeps_to_its_share() {
     let shell = Shell::new();
     shell.write("t", "alloc 60MiB\nalloc 60MiB");
-    let replay = on_stand_in(&shell, 0, &["replay", "t", "--share", "100MiB"]);
+    let replay = on_shim(&shell, 0, &["replay", "t", "--share", "100MiB"]);
     assert_eq!((&replay["ooms"], &replay["peak"]["reserved"]), (&1.into(), &(60 << 20).into()));
 }
 
 #[test]
 fn what_is_recorded_on_a_card_replays_exactly_without_one() {
     let (shell, source) = (Shell::new(), example("recordings/expandable.streams-700.jsonl.gz"));
-    on_stand_in(&shell, 0, &["replay", &source, "--record", "replayed.jsonl"]);
-    on_stand_in(
+    on_shim(&shell, 0, &["replay", &source, "--record", "replayed.jsonl"]);
+    on_shim(
         &shell,
         0,
         &[
@@ -110,13 +110,13 @@ fn our_pluggable_library_follows_every_policy_from_any_thread() {
 fn tools_a_library_can_be_put_on_a_card() {
     let shell = Shell::new();
     shell.compile("right.so", &[&example("cpp-allocator/allocator.cpp")]);
-    on_stand_in(&shell, 0, &["check", "lib:right.so", "--seed", "1"]);
+    on_shim(&shell, 0, &["check", "lib:right.so", "--seed", "1"]);
 }
 
 #[test]
 #[ignore = "downloads PyTorch"]
 fn fetch_torch_can_be_put_on_a_card() {
-    on_stand_in(&Shell::new(), 0, &["check", "torch@2.11", "--seed", "1", "--shrink-time", "1ms"]);
+    on_shim(&Shell::new(), 0, &["check", "torch@2.11", "--seed", "1", "--shrink-time", "1ms"]);
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn a_gate_keeps_to_the_share() {
     let shell = Shell::new();
     shell.write("large.trace", "alloc 1GiB\nalloc 5GiB");
     let gate = ["gate", "planted:no-merge-below", "planted:no-merge-below", "large.trace"];
-    let report = on_stand_in(&shell, 1, &[&gate[..], &["--share", "4GiB", "--seed", "1"]].concat());
+    let report = on_shim(&shell, 1, &[&gate[..], &["--share", "4GiB", "--seed", "1"]].concat());
     assert_eq!(report["memory"][0]["ooms"][1], 1);
     let command = report["check"]["failures"][0]["command"].as_str().unwrap();
     assert!(command.ends_with("--device=cuda --share=4GiB"), "{command}");
@@ -170,7 +170,7 @@ fn a_workload_beyond_the_share_is_not_timed() {
 fn another_process_has_room_in_the_share_and_a_share_has_a_page() {
     let shell = Shell::new();
     shell.write("t", "process 7 2MiB\nalloc 1");
-    assert_eq!(on_stand_in(&shell, 0, &["replay", "t"])["skipped_ops"], 0);
+    assert_eq!(on_shim(&shell, 0, &["replay", "t"])["skipped_ops"], 0);
     let mut check = shell.command(&["check", "--device", "cuda", "--share", "1MiB"]);
     let output = check.env("ALLOCHECK_STAND_IN_CARD", "1").output().unwrap();
     assert!(String::from_utf8(output.stderr).unwrap().contains("less than one page"));

@@ -165,7 +165,7 @@ fn a_request_that_no_card_holds_has_no_smallest_card() {
     shell.write("t", "a = alloc 2^64-1\nb = alloc 2^64-1\nc = alloc 2^59\nd = alloc 0");
     let report = shell.json(0, &["compare", "t", "--html", "page.html"]);
     let notes = report["traces"][0]["notes"].to_string();
-    assert!(notes.contains("no smallest card") && !notes.contains("card fits"), "{notes}");
+    assert!(notes.contains("no minimum capacity") && !notes.contains("GPU fits"), "{notes}");
     for row in rows(&report) {
         assert_eq!((&row["min_capacity"], &row["ooms"]), (&Value::Null, &json!(3)), "{row}");
     }

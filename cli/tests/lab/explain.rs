@@ -47,7 +47,7 @@ fn each_real_failure_gets_its_cause_under_any_names_and_in_any_order() {
         assert_eq!(answer["also_plausible"][0] == "workspace", folder == "cudnn-workspace");
         assert_eq!(answer["reason"].as_str().unwrap().contains("NCCL"), folder == "nccl");
         assert_eq!(settings(&answer).is_empty(), folder != "fragmentation", "{folder}");
-        // nvidia-smi gives the card 143,771 MiB.
+        // nvidia-smi gives the GPU 143,771 MiB.
         let parts = answer["account"].as_object().unwrap().values().filter_map(Value::as_u64);
         assert!((parts.sum::<u64>() >> 20).abs_diff(143_771) <= 12, "{folder}");
     }
@@ -110,7 +110,7 @@ fn the_derivation_follows_the_rules() {
         "cause     fragmentation",
         "rounded to 8.00 MiB, for the large pool on stream s0",
         "4 holes there hold 16.00 MiB, but the largest has 4.00 MiB",
-        "a new segment needs 20.00 MiB, and the card has 0 bytes free",
+        "a new segment needs 20.00 MiB, and the GPU has 0 bytes free",
         "empty_cache() would release 0 bytes",
         "8.00 MiB by 2 blocks, the smallest of 6.00 MiB",
         "fix 1     set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",

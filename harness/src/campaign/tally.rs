@@ -48,7 +48,7 @@ impl Tally {
             Some(cut) => report.unfinished.push((case, cut)),
         }
         report.ops += run.ops;
-        report.reach.absorb(&run.reach);
+        report.coverage.absorb(&run.coverage);
         let Some(trace) = &run.trace else { return };
         for (meaning, violation) in examples {
             report.cases_ended_by_known_bugs += u64::from(matches!(meaning, Meaning::Known(_)));

@@ -45,8 +45,8 @@ pub(crate) fn check_counters(scene: &mut Scene) -> Checked {
     let is_ordered = [Counter::Reserved, Counter::Active, Counter::Allocated].map(keeps);
     let is_recounted = [Counter::Reserved, Counter::Allocations, Counter::Requested].map(keeps);
     let has_sizes = keeps(Counter::Allocated) && live.unsized_count == 0 && live.len() > 0;
-    scene.reach().made_if(Check::CounterOrder, is_ordered.contains(&true));
-    scene.reach().made_if(Check::Recount, is_recounted.contains(&true) || has_sizes);
+    scene.coverage().made_if(Check::CounterOrder, is_ordered.contains(&true));
+    scene.coverage().made_if(Check::Recount, is_recounted.contains(&true) || has_sizes);
     Ok(())
 }
 
@@ -98,12 +98,12 @@ pub(crate) fn check_layout(scene: &mut Scene, layout: &[Segment]) -> Checked {
     let is_recounted =
         [Counter::Active, Counter::InactiveSplit].map(|name| scene.counters.get(name).is_some());
     let (features, has_live) = (*scene.features(), scene.live.with_bytes() > 0);
-    let reach = scene.reach();
-    reach.made(Check::Tiling);
-    reach.made_if(Check::Size, has_live);
-    reach.made_if(Check::Recount, is_recounted.contains(&true));
-    reach.made_if(Check::Merging, features.merges && !layout.is_empty());
-    reach.made_if(Check::PoolMixing, features.separate_pools && has_live);
+    let coverage = scene.coverage();
+    coverage.made(Check::Tiling);
+    coverage.made_if(Check::Size, has_live);
+    coverage.made_if(Check::Recount, is_recounted.contains(&true));
+    coverage.made_if(Check::Merging, features.merges && !layout.is_empty());
+    coverage.made_if(Check::PoolMixing, features.separate_pools && has_live);
     Ok(())
 }
 
@@ -181,7 +181,7 @@ pub(crate) fn check_cache_is_empty(scene: &mut Scene) -> Checked {
         return Ok(());
     }
     let Some(layout) = scene.layout()? else { return Ok(()) };
-    scene.reach().made(Check::EmptyCache);
+    scene.coverage().made(Check::EmptyCache);
     for segment in layout.iter().filter(|segment| !scene.pools().is_held(segment.home.owner)) {
         let should_have_gone = |block: &&Block| match block.state {
             BlockState::Free => block.span == segment.span || covers_a_page(scene, segment, block),
@@ -206,7 +206,7 @@ fn covers_a_page(scene: &Scene, segment: &Segment, block: &Block) -> bool {
 
 /// To be called once everything is freed and the cache is emptied.
 pub(crate) fn check_nothing_is_held(scene: &mut Scene) -> Checked {
-    scene.reach().made(Check::Leak);
+    scene.coverage().made(Check::Leak);
     match scene.device().held() {
         Bytes::ZERO => Ok(()),
         held => Err(Check::Leak.broken(format!("{held} was never given back"))),

@@ -90,7 +90,7 @@ fn comparable(calls: &[DriverCall], any_release_order: bool) -> Vec<DriverCall> 
 impl Conformance {
     #[inline]
     pub fn check_response(scene: &mut Scene, answer: &Response, expected: &Response) -> Checked {
-        scene.reach().made(Check::Placement);
+        scene.coverage().made(Check::Placement);
         match (answer, expected) {
             (Ok(got), Ok(want))
                 if got.address == want.address && (got.size == want.size || got.size.is_none()) =>
@@ -103,7 +103,7 @@ impl Conformance {
             )
             | (Err(AllocError::OutOfMemory(Oom::Unexplained)), Err(_)) => Ok(()),
             (Err(AllocError::OutOfMemory(got)), Err(AllocError::OutOfMemory(want))) => {
-                scene.reach().made_if(Check::OomMessage, *want != Oom::Unexplained);
+                scene.coverage().made_if(Check::OomMessage, *want != Oom::Unexplained);
                 if got.agrees_with(want) {
                     return Ok(());
                 }
@@ -137,15 +137,15 @@ impl Conformance {
             let differs = Check::Statistics.broken(format!("`{counter}` differs"));
             return Err(differs.answers(counter.show(got), counter.show(want)));
         }
-        scene.reach().made(Check::DriverCalls);
-        scene.run.reach.made_if(Check::Statistics, scene.counters.shares_one_with(&counters));
+        scene.coverage().made(Check::DriverCalls);
+        scene.run.coverage.made_if(Check::Statistics, scene.counters.shares_one_with(&counters));
         Ok(())
     }
 
     /// Compares the layout and all statistics.
     pub fn check_state(&self, scene: &mut Scene, layout: Option<Vec<Segment>>) -> Checked {
         if let Some((got, want)) = layout.and_then(|got| Some((got, self.model.layout()?))) {
-            scene.run.reach.made(Check::Layout);
+            scene.run.coverage.made(Check::Layout);
             check_same_layout(&got, &normalized(want))?;
         }
         let stats = guarded(|| scene.executor.allocator.memory_stats())?;
@@ -153,7 +153,7 @@ impl Conformance {
         else {
             return Ok(());
         };
-        scene.run.reach.made(Check::Statistics);
+        scene.run.coverage.made(Check::Statistics);
         let is_open =
             |key: &str| self.several_streams_used && MemoryStats::depends_on_stream_order(key);
         let pairs =

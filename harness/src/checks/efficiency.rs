@@ -66,8 +66,8 @@ impl Efficiency {
         if scene.stage == Stage::Reuse {
             return;
         }
-        scene.reach().made_if(Check::NeedlessOom, is_retry);
-        scene.reach().made_if(Check::NeedlessGrowth, !self.freed.is_empty());
+        scene.coverage().made_if(Check::NeedlessOom, is_retry);
+        scene.coverage().made_if(Check::NeedlessGrowth, !self.freed.is_empty());
         let (Some(block), size) = (block, new.request.size) else { return };
         let grew = scene.device().seen().calls.iter().any(|call| call.action.grows());
         if is_retry {

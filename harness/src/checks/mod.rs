@@ -21,7 +21,7 @@ pub(crate) use safety::Safety;
 pub(crate) use service::Service;
 
 use crate::guard::guarded;
-use crate::{Executor, Reach, Run, Stage, Violation};
+use crate::{Coverage, Executor, Run, Stage, Violation};
 
 /// What every check may look at, and the run in which it notes what it could have found.
 pub(crate) struct Scene {
@@ -57,8 +57,8 @@ impl Scene {
     }
 
     #[inline]
-    pub fn reach(&mut self) -> &mut Reach {
-        &mut self.run.reach
+    pub fn coverage(&mut self) -> &mut Coverage {
+        &mut self.run.coverage
     }
 
     pub fn layout(&self) -> Result<Option<Vec<Segment>>, Box<Violation>> {

@@ -31,8 +31,8 @@ impl Safety {
     #[inline]
     pub fn retire(&mut self, scene: &mut Scene, slot: Slot) -> Live {
         let (block, merges) = scene.live.remove(slot);
-        scene.reach().add(Reached::Merges, merges);
-        scene.reach().add(Reached::CrossStreamFrees, !block.other_streams.is_empty());
+        scene.coverage().add(Reached::Merges, merges);
+        scene.coverage().add(Reached::CrossStreamFrees, !block.other_streams.is_empty());
         if block.span.size > Bytes::ZERO {
             for &stream in block.other_streams.iter().chain([&block.request.stream]) {
                 scene.executor.device.touch(stream, block.span);
@@ -46,7 +46,7 @@ impl Safety {
     #[inline]
     pub fn admit(&self, scene: &mut Scene, slot: Slot, mut block: Live) -> Checked {
         let Live { span, request, tells_size, .. } = block;
-        scene.reach().made_if(Check::Size, tells_size && request.size > Bytes::ZERO);
+        scene.coverage().made_if(Check::Size, tells_size && request.size > Bytes::ZERO);
         if span.size < request.size {
             let evidence = format!("a request for {} got {span}", request.size);
             return Err(Check::Size.broken(evidence).at(span));
@@ -57,12 +57,12 @@ impl Safety {
                 (scene.live.with_bytes() > 0, !scene.features().own_memory);
             let could_race = self.several_streams
                 || self.first_stream.is_some_and(|first| first != request.stream);
-            let reach = scene.reach();
-            reach.made_if(Check::Overlap, has_others);
-            reach.made_if(Check::Alignment, alignment > Bytes(1));
-            reach.made_if(Check::Containment, is_the_drivers);
-            reach.made_if(Check::LiveRelease, is_the_drivers);
-            reach.made_if(Check::StreamOrder, is_the_drivers && could_race);
+            let coverage = scene.coverage();
+            coverage.made_if(Check::Overlap, has_others);
+            coverage.made_if(Check::Alignment, alignment > Bytes(1));
+            coverage.made_if(Check::Containment, is_the_drivers);
+            coverage.made_if(Check::LiveRelease, is_the_drivers);
+            coverage.made_if(Check::StreamOrder, is_the_drivers && could_race);
             if alignment > Bytes(1) && !span.address.is_aligned(alignment) {
                 let evidence = format!("{} is not a multiple of {alignment}", span.address);
                 return Err(Check::Alignment.broken(evidence).at(span));
@@ -74,8 +74,8 @@ impl Safety {
             let evidence = format!("the new block, {span}, overlaps a live one, {}", other.span);
             Check::Overlap.broken(evidence).at(span)
         })?;
-        scene.reach().add(Reached::Splits, has_room);
-        scene.reach().add(Reached::HugeBlocks, span.size.0 > 4 * GIB);
+        scene.coverage().add(Reached::Splits, has_room);
+        scene.coverage().add(Reached::HugeBlocks, span.size.0 > 4 * GIB);
         if span.size == Bytes::ZERO || scene.features().own_memory {
             return Ok(());
         }
@@ -133,7 +133,7 @@ impl Safety {
         if seen.calls.is_empty() && seen.misuse.is_none() {
             return Ok(());
         }
-        scene.reach().made(Check::DriverContract);
+        scene.coverage().made(Check::DriverContract);
         match &scene.device().seen().misuse {
             None => Ok(()),
             Some(misuse @ Misuse::EarlyUnmap(span, _)) => {
@@ -155,16 +155,16 @@ impl Safety {
             Action::Refused => Reached::Refusals,
             Action::Reserve | Action::Unreserve => return Ok(()),
         };
-        scene.reach().add(reached, true);
+        scene.coverage().add(reached, true);
         if action == Action::SegmentAlloc {
             let beside = [span.address - Bytes(1), span.end()];
             let adjacent = beside.into_iter().any(|byte| scene.device().region_at(byte).is_some());
-            scene.reach().add(Reached::AdjacentSegments, adjacent);
+            scene.coverage().add(Reached::AdjacentSegments, adjacent);
         }
         if !action.releases() {
             return Ok(());
         }
-        scene.reach().made_if(Check::StreamOrder, action == Action::SegmentUnmap);
+        scene.coverage().made_if(Check::StreamOrder, action == Action::SegmentUnmap);
         match scene.live.overlapping(span).next() {
             None => Ok(()),
             Some(block) => {

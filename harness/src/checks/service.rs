@@ -59,11 +59,11 @@ impl Service {
         if request.size == Bytes::ZERO {
             return;
         }
-        if scene.run.reach.served == 0 {
+        if scene.run.coverage.served == 0 {
             let could_have_failed = self.ample_room(scene, request.size).is_some();
-            scene.reach().made_if(Check::UnservedRequest, could_have_failed);
+            scene.coverage().made_if(Check::UnservedRequest, could_have_failed);
         }
-        scene.run.reach.served += 1;
+        scene.run.coverage.served += 1;
         let waste = request.size.0.saturating_mul(2).saturating_add(WASTE_PER_REQUEST);
         self.used_up = self.used_up.saturating_add(waste);
         self.last_served = (!new.routing.any_is_open).then_some((request, span));
@@ -75,14 +75,14 @@ impl Service {
         if request.size == Bytes::ZERO || scene.stage != Stage::Op {
             return;
         }
-        scene.run.reach.failed_alone += 1;
+        scene.run.coverage.failed_alone += 1;
         let Some(room) = self.ample_room(scene, request.size) else { return };
         if scene.run.violation_of(Check::UnservedRequest).is_none()
             && self.policy_serves(scene, request)
         {
             let (size, room) = (request.size, room.approximate());
             let evidence = format!("a request for {size} failed, though {room} was unused");
-            scene.reach().made(Check::UnservedRequest);
+            scene.coverage().made(Check::UnservedRequest);
             scene.warn(*Check::UnservedRequest.broken(evidence));
         }
     }
@@ -141,7 +141,7 @@ impl Service {
 
     /// To be called once that request has been answered.
     pub fn check_reuse(&self, scene: &mut Scene, failed_alone: bool) -> Checked {
-        scene.reach().made(Check::Reuse);
+        scene.coverage().made(Check::Reuse);
         let Some((request, span)) = self.last_served.filter(|_| failed_alone) else {
             return Ok(());
         };

@@ -162,7 +162,7 @@ pub fn explore(
     }
     let mut run = session.finish_watched(watcher);
     let named = setup.policy.iter().flat_map(Policy::named).collect();
-    run.reach.setting_pairs.extend(setup::pairs(named));
+    run.coverage.setting_pairs.extend(setup::pairs(named));
     if run.violation.is_some() || !run.findings.is_empty() {
         run.trace = Some(Trace::new(setup, ops));
     }

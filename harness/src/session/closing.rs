@@ -27,10 +27,10 @@ impl Session {
             run.worsen(Violation { step, stage, ..*crash });
         }
         if device.hides_stream_order() {
-            run.reach.blind(Check::StreamOrder);
+            run.coverage.blind(Check::StreamOrder);
         }
-        run.reach.add(Reached::Retries, counters.get(Counter::Retries).unwrap_or(0));
-        run.reach.most_live = live.most();
+        run.coverage.add(Reached::Retries, counters.get(Counter::Retries).unwrap_or(0));
+        run.coverage.most_live = live.most();
         run
     }
 

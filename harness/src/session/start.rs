@@ -47,8 +47,8 @@ impl Session {
             recount_every_op: length <= SHORT_CASE,
             next_recount: LEAST_RECOUNT_INTERVAL as u64,
         };
-        session.scene.reach().made(Check::Crash);
-        session.scene.reach().made(Check::Hang);
+        session.scene.coverage().made(Check::Crash);
+        session.scene.coverage().made(Check::Hang);
         let started = match crash {
             Some(crash) => Err(crash),
             None => match session.check_driver_calls() {

@@ -114,15 +114,15 @@ impl Session {
             if !policy_fails_too {
                 self.service.judge_failure(&mut self.scene, new.request);
             }
-            self.scene.reach().add(Reached::Ooms, true);
+            self.scene.coverage().add(Reached::Ooms, true);
             return Ok(());
         };
         let owner = (!new.routing.is_contested).then_some(new.routing.owner);
         let live = Live::new(new.id, new.request, block, owner);
         self.safety.admit(&mut self.scene, new.slot, live)?;
         self.service.note_served(&mut self.scene, new, Span::new(block.address, new.request.size));
-        self.scene.reach().add(Reached::Allocations, true);
-        self.scene.reach().add(Reached::PoolAllocations, owner != Some(PoolId::DEFAULT));
+        self.scene.coverage().add(Reached::Allocations, true);
+        self.scene.coverage().add(Reached::PoolAllocations, owner != Some(PoolId::DEFAULT));
         Ok(())
     }
 

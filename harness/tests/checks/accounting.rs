@@ -93,7 +93,7 @@ fn merging_is_checked_where_it_is_promised() {
     assert_eq!(violation.check, Check::Merging);
     assert_eq!(violation.focus.unwrap().end().0 % (2 << 20), (1 << 20) + 1);
     let run = Lies { features: |f| f.merges = false, ..unmerged }.replay("alloc 512K").run;
-    assert!(run.violation.is_none() && run.reach.skipped().contains(&Check::Merging));
+    assert!(run.violation.is_none() && run.coverage.skipped().contains(&Check::Merging));
 }
 
 #[test]
@@ -144,11 +144,11 @@ fn a_leak_shows_with_no_layout_and_no_counters() {
     let silent = Lies { flushes: false, layout: |_| None, ..UNCOUNTED };
     assert_eq!(silent.evidence("alloc 1"), "leak: 2MiB was never given back");
     assert_eq!(silent.breaks("refuse free; alloc 1"), None);
-    let skipped = silent.replay("alloc 0").run.reach.skipped();
+    let skipped = silent.replay("alloc 0").run.coverage.skipped();
     let needs_more = [Check::CounterOrder, Check::Recount, Check::Tiling, Check::EmptyCache];
     assert!(
         needs_more.iter().all(|check| skipped.contains(check)) && !skipped.contains(&Check::Leak)
     );
-    let skipped = HONEST.replay("alloc 0").run.reach.skipped();
+    let skipped = HONEST.replay("alloc 0").run.coverage.skipped();
     assert!(needs_more.iter().all(|check| !skipped.contains(check)));
 }

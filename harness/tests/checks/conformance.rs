@@ -58,7 +58,7 @@ fn a_divergence_gives_both_answers() {
 fn a_failure_need_not_be_explained_but_must_be_the_models() {
     let terse = Lies { answer: |answer| answer.map_err(|_| AllocError::OUT_OF_MEMORY), ..HONEST };
     let run = terse.replay("policy pytorch; alloc 90G; alloc 2^60").run;
-    assert!(run.violation.is_none() && run.reach.skipped().contains(&Check::OomMessage));
+    assert!(run.violation.is_none() && run.coverage.skipped().contains(&Check::OomMessage));
     let answer =
         |a: Result<_, _>| a.map_err(|_| AllocError::OutOfMemory(Oom::Message("no".into())));
     assert_eq!(
@@ -124,7 +124,7 @@ fn a_wait_of_the_models_finishes_its_earlier_events_too() {
     let lines = "policy pytorch; a = alloc 1; b = alloc 1 in p1; alloc 1 in p1; use a @s1; use b @s1; \
                  free a; free b; release p1; empty_cache p1; alloc 1; expect offset 0";
     let replay = HONEST.replay(lines);
-    assert_eq!((replay.run.violation, replay.departures), (None, vec![]));
+    assert_eq!((replay.run.violation, replay.mismatches), (None, vec![]));
 }
 
 #[test]
@@ -132,6 +132,6 @@ fn the_model_sees_the_recorded_address_that_settles_a_tie() {
     let lines = "policy cupy; a = alloc 2M; b = alloc 2M; free a; free b; alloc 2M; expect address";
     for address in ["0x7effffe00000", "0x7effffc00000"] {
         let replay = HONEST.replay(&format!("{lines} {address}"));
-        assert_eq!((replay.run.violation, replay.departures), (None, vec![]));
+        assert_eq!((replay.run.violation, replay.mismatches), (None, vec![]));
     }
 }

@@ -49,8 +49,9 @@ fn the_documented_policy_takes_no_expandable_start() {
 #[test]
 fn a_replay_without_the_model_reports_its_checks_as_skipped() {
     let trace = trace("policy pytorch; alloc 1");
-    let skips_placement =
-        |replay: allocheck_harness::Replay| replay.run.reach.skipped().contains(&Check::Placement);
+    let skips_placement = |replay: allocheck_harness::Replay| {
+        replay.run.coverage.skipped().contains(&Check::Placement)
+    };
     assert!(skips_placement(replay_without_model(MODEL, &trace).unwrap()));
     assert!(!skips_placement(replay(MODEL, &trace, &mut ()).unwrap()));
 }

@@ -74,8 +74,8 @@ fn a_run_counts_its_ops_and_what_they_reached() {
         )
         .run;
     // The end releases the pool, frees a block and empties the cache.
-    assert_eq!((run.violation, run.ops, run.reach.most_live), (None, 13 + 3, 3));
-    let counts = run.reach.counts().filter(|(_, count)| *count > 0);
+    assert_eq!((run.violation, run.ops, run.coverage.most_live), (None, 13 + 3, 3));
+    let counts = run.coverage.counts().filter(|(_, count)| *count > 0);
     use Reached::*;
     assert_eq!(
         counts.collect::<Vec<_>>(),
@@ -95,7 +95,7 @@ fn a_run_counts_its_ops_and_what_they_reached() {
         ]
     );
     let ascending = HONEST.replay("addresses ascending; alloc 20M; alloc 20M").run;
-    assert_eq!(ascending.reach.count(AdjacentSegments), 1);
+    assert_eq!(ascending.coverage.count(AdjacentSegments), 1);
 }
 
 #[test]
@@ -139,7 +139,7 @@ fn a_starting_layout_is_adopted_or_else_requested() {
     let requested = Lies { features: |features| features.adopt = false, ..HONEST }.replay(lines);
     for (replay, segments) in [(adopted, 0), (requested, 1)] {
         assert_eq!((replay.run.violation, replay.ignored_count), (None, 0));
-        assert_eq!(replay.run.reach.count(Reached::Segments), segments);
+        assert_eq!(replay.run.coverage.count(Reached::Segments), segments);
     }
 }
 
@@ -222,7 +222,7 @@ fn a_session_tells_how_it_stands() {
         Session::start(&|setup, _| lies.allocator(setup), &Setup::default(), 1).unwrap();
     session.apply(&trace("alloc 4G+1").ops[0]);
     assert_eq!(session.live_bytes(), (Bytes((4 << 30) + 1), Bytes((4 << 30) + 512)));
-    assert_eq!(session.run().reach.count(Reached::HugeBlocks), 1);
+    assert_eq!(session.run().coverage.count(Reached::HugeBlocks), 1);
     assert_eq!(session.violation().map(|violation| violation.check), Some(Check::Recount));
 }
 
@@ -230,7 +230,10 @@ fn a_session_tells_how_it_stands() {
 fn only_the_checks_that_had_no_means_are_skipped() {
     use Check::*;
     let skipped = |lies: Lies| {
-        lies.replay("policy pytorch; alloc 1; a = alloc 1; free a; alloc 1 @s1").run.reach.skipped()
+        lies.replay("policy pytorch; alloc 1; a = alloc 1; free a; alloc 1 @s1")
+            .run
+            .coverage
+            .skipped()
     };
     assert_eq!(skipped(HONEST), [OomMessage, NeedlessOom]);
     assert_eq!(skipped(UNCOUNTED), [CounterOrder, Recount, OomMessage, NeedlessOom]);

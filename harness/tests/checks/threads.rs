@@ -41,7 +41,7 @@ fn run(mask: u64, lines: &str) -> (Run, usize) {
 #[test]
 fn every_op_is_run_and_a_free_waits_for_its_block() {
     let (run, freed) = run(!0, "library 79G; a = alloc 512; alloc 512; alloc 2G; free a");
-    let reached = [Reached::Allocations, Reached::Ooms].map(|what| run.reach.count(what));
+    let reached = [Reached::Allocations, Reached::Ooms].map(|what| run.coverage.count(what));
     // One more op frees the block that is left.
     assert_eq!((run.violation, run.ops, reached, freed), (None, 5 + 1, [2, 1], 1));
 }

@@ -374,8 +374,9 @@ fn a_failure_that_turns_up_while_a_finding_is_shrunk_counts() {
 
 #[test]
 fn a_check_counts_as_made_only_if_it_could_have_failed() {
-    let skipped =
-        |direct: Direct, lines| direct.subject().replay(&trace(lines)).unwrap().run.reach.skipped();
+    let skipped = |direct: Direct, lines| {
+        direct.subject().replay(&trace(lines)).unwrap().run.coverage.skipped()
+    };
     let counting = |counter| Direct { counters: Counters::default().with(counter, 0), ..direct() };
     let one_stream = Direct { features: Features::default(), ..direct() };
     let unaligned =

@@ -1,4 +1,4 @@
-//! A card's primary context, which is the one that PyTorch and the CUDA runtime use too.
+//! A GPU's primary context, which is the one that PyTorch and the CUDA runtime use too.
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -6,22 +6,22 @@ use std::ptr::null_mut;
 use allocheck_model::DriverError;
 use cudarc::driver::sys::{self, CUresult};
 
-/// Why a card cannot be used.
+/// Why a GPU cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum NoCard {
+pub enum NoGpu {
     /// There is no driver to load.
     #[error("no CUDA driver was found: libcuda.so.1 is not installed, or not on the library path")]
     NoDriver,
-    /// The driver has no such card, or cannot start it.
-    #[error("the CUDA driver cannot open card {0}: {1}")]
+    /// The driver has no such GPU, or cannot start it.
+    #[error("the CUDA driver cannot open GPU {0}: {1}")]
     Refused(u32, String),
 }
 
 /// Loads the driver's library without starting it, so that the process may still fork.
-pub fn load_driver() -> Result<(), NoCard> {
+pub fn load_driver() -> Result<(), NoGpu> {
     // SAFETY: this runs the library's initializers, as any CUDA program does. cudarc panics if there is
     // none, so that is asked first.
-    unsafe { sys::is_culib_present().then(|| _ = sys::culib()).ok_or(NoCard::NoDriver) }
+    unsafe { sys::is_culib_present().then(|| _ = sys::culib()).ok_or(NoGpu::NoDriver) }
 }
 
 pub(crate) fn check(result: CUresult) -> Result<(), DriverError> {
@@ -55,12 +55,12 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub fn open(gpu: u32) -> Result<Context, NoCard> {
+    pub fn open(gpu: u32) -> Result<Context, NoGpu> {
         load_driver()?;
         // SAFETY: the pointers are to locals.
         unsafe {
             let opened =
-                |result| check(result).map_err(|_| NoCard::Refused(gpu, format!("{result:?}")));
+                |result| check(result).map_err(|_| NoGpu::Refused(gpu, format!("{result:?}")));
             let (mut device, mut handle) = (0, null_mut());
             opened(sys::cuInit(0))?;
             opened(sys::cuDeviceGet(&mut device, gpu.try_into().unwrap_or(i32::MAX)))?;

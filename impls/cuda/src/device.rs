@@ -1,4 +1,4 @@
-//! The driver's calls on a real card.
+//! The driver's calls on a real GPU.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ptr::null_mut;
@@ -8,10 +8,10 @@ use allocheck_model::{
 };
 use cudarc::driver::sys::{self, CUevent, CUresult, CUstream};
 
-use crate::NoCard;
+use crate::NoGpu;
 use crate::context::{Context, check, driver};
 
-/// One card. Whatever is still held through it goes back to the driver when it is dropped.
+/// One GPU. Whatever is still held through it goes back to the driver when it is dropped.
 #[derive(Debug)]
 pub struct CudaDevice {
     pub(crate) context: Context,
@@ -29,8 +29,8 @@ pub struct CudaDevice {
 }
 
 impl CudaDevice {
-    /// The card with this index.
-    pub fn open(gpu: u32) -> Result<CudaDevice, NoCard> {
+    /// The GPU with this index.
+    pub fn open(gpu: u32) -> Result<CudaDevice, NoGpu> {
         let (streams, own_streams, events, spare_events) = Default::default();
         let (allocations, reservations, mappings, handles) = Default::default();
         let context = Context::open(gpu)?;
@@ -48,7 +48,7 @@ impl CudaDevice {
         })
     }
 
-    /// The card's name.
+    /// The GPU's name.
     pub fn name(&self) -> String {
         self.context.name()
     }
@@ -174,7 +174,7 @@ impl Device for CudaDevice {
     }
 
     fn map(&mut self, span: Span, page: Bytes) -> Result<(), DriverError> {
-        // Page by page, what cannot fit would take the whole card before it failed.
+        // Page by page, what cannot fit would take the whole GPU before it failed.
         if span.size > self.memory_info().free {
             let all_at_once = self.create(span.size)?;
             self.release(all_at_once)?;
@@ -253,7 +253,7 @@ impl Device for CudaDevice {
 
     fn memory_info(&mut self) -> MemoryInfo {
         let (mut free, mut total) = (0, 0);
-        // A card that cannot say has nothing to give.
+        // A GPU that cannot say has nothing to give.
         let _ = driver!(self.context, cuMemGetInfo_v2(&mut free, &mut total));
         MemoryInfo {
             gpu: self.gpu,

@@ -9,9 +9,9 @@ use cudarc::driver::sys;
 use rustc_hash::FxHashMap;
 
 use crate::context::{check, driver};
-use crate::{CudaDevice, NoCard};
+use crate::{CudaDevice, NoGpu};
 
-/// The card's default pool, which keeps what it has cached until it is dropped.
+/// The GPU's default pool, which keeps what it has cached until it is dropped.
 #[derive(Debug)]
 pub struct DriverPool {
     card: CudaDevice,
@@ -21,8 +21,8 @@ pub struct DriverPool {
 }
 
 impl DriverPool {
-    /// The pool of this card, held to the setup's capacity.
-    pub fn open(gpu: u32, setup: &Setup) -> Result<DriverPool, NoCard> {
+    /// The pool of this GPU, held to the setup's capacity.
+    pub fn open(gpu: u32, setup: &Setup) -> Result<DriverPool, NoGpu> {
         let pool = DriverPool {
             card: CudaDevice::open(gpu)?,
             room: setup.device.capacity,
@@ -35,7 +35,7 @@ impl DriverPool {
     fn keep_cached(&self, mut bytes: u64) {
         let (context, mut pool) = (self.card.context, null_mut());
         let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        // A card with no pool refuses every request later.
+        // A GPU with no pool refuses every request later.
         if check(driver!(context, cuDeviceGetDefaultMemPool(&mut pool, context.device))).is_ok() {
             let _ =
                 driver!(context, cuMemPoolSetAttribute(pool, threshold, (&raw mut bytes).cast()));
@@ -81,7 +81,7 @@ impl Allocator for DriverPool {
 impl Drop for DriverPool {
     fn drop(&mut self) {
         self.live.clone().into_keys().for_each(|address| self.give_back(address));
-        // The card's own drop waits for the streams, at which the pool returns all above this.
+        // The GPU's own drop waits for the streams, at which the pool returns all above this.
         self.keep_cached(0);
     }
 }

@@ -1,8 +1,8 @@
-//! A device that makes each call on the card and on the simulated device.
+//! A device that makes each call on the GPU and on the simulated device.
 //!
-//! The card gives the addresses, and may refuse. The simulated device keeps the share of memory, the
-//! injected refusals and the streams' progress, so a case goes the same way on any card; and it is what
-//! the checks read. A call that it rejects does not stay on the card.
+//! The GPU gives the addresses, and may refuse. The simulated device keeps the share of memory, the
+//! injected refusals and the streams' progress, so a case goes the same way on any GPU; and it is what
+//! the checks read. A call that it rejects does not stay on the GPU.
 
 use allocheck_model::{
     Address, Bytes, Device, DriverError, Event, MemoryInfo, PageHandle, PageHandles, ShimReport,
@@ -21,7 +21,7 @@ pub(crate) struct Mirror<'a> {
 type Result<T> = std::result::Result<T, DriverError>;
 
 impl Mirror<'_> {
-    /// Asks the card, unless `size` is beyond the share, and then the simulated device with the card's answer.
+    /// Asks the GPU, unless `size` is beyond the share, and then the simulated device with the GPU's answer.
     fn obtain<R: Copy, T>(
         &mut self,
         size: Bytes,
@@ -43,7 +43,7 @@ impl Mirror<'_> {
         }
     }
 
-    /// What the simulated device has let through, the card must take.
+    /// What the simulated device has let through, the GPU must take.
     fn also(&mut self, real: impl FnOnce(&mut Card) -> Result<()>) -> Result<()> {
         let result = real(self.card);
         self.card.note(result);
@@ -56,7 +56,7 @@ impl Mirror<'_> {
         Ok(())
     }
 
-    /// Lets the card's stream get as far as the simulated one has, and holds the real event to that.
+    /// Lets the GPU's stream get as far as the simulated one has, and holds the real event to that.
     fn catch_up(&mut self, event: Event) -> Result<()> {
         let Some(&(stream, real)) = self.card.events.get(&event.0) else { return Ok(()) };
         self.also(|card| {

@@ -2,7 +2,7 @@
 //!
 //! A read is owed by every stream that uses the block, and is only made once that stream has to have
 //! finished. So an allocator that hands the bytes out early has them overwritten first. Until then the
-//! read waits on the host: all streams share the card's queue of copies, where one that is held up would
+//! read waits on the host: all streams share the GPU's queue of copies, where one that is held up would
 //! stop all the others.
 
 use std::collections::BTreeMap;
@@ -30,7 +30,7 @@ struct Read {
 /// A block that does not hold what was written to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "on the card, {stream} read {found:#x} at {address} in the block of {block}, which was filled with {word:#x}"
+    "on the GPU, {stream} read {found:#x} at {address} in the block of {block}, which was filled with {word:#x}"
 )]
 pub struct Corruption {
     /// The block.
@@ -42,11 +42,11 @@ pub struct Corruption {
     found: u32,
 }
 
-/// The fills and reads on one card.
+/// The fills and reads on one GPU.
 #[derive(Debug)]
 pub struct Patterns {
     context: Context,
-    /// Room for [`READS`] windows, in host memory that the card writes directly.
+    /// Room for [`READS`] windows, in host memory that the GPU writes directly.
     pinned: NonNull<[u32; WINDOW]>,
     owed: BTreeMap<StreamId, Vec<Read>>,
     fills: u32,
@@ -63,7 +63,7 @@ fn words_of(block: Span) -> u64 {
 }
 
 impl Patterns {
-    /// Gets the card ready.
+    /// Gets the GPU ready.
     pub fn new(card: &mut CudaDevice) -> Result<Patterns, DriverError> {
         let (context, mut host) = (card.context, null_mut());
         let size = READS * size_of::<[u32; WINDOW]>();
@@ -71,7 +71,7 @@ impl Patterns {
         let pinned = NonNull::new(host.cast()).ok_or(DriverError::Unknown)?;
         let mut patterns =
             Patterns { context, pinned, owed: BTreeMap::new(), fills: 0, corruption: None };
-        // Streams take some of the card's memory at their first use, which is not the subject's to lose.
+        // Streams take some of the GPU's memory at their first use, which is not the subject's to lose.
         let scratch = Span::new(card.malloc(Bytes::mib(2))?, Bytes::mib(2));
         for stream in (0..6).map(StreamId) {
             let word = patterns.fill(card, scratch, stream)?;
@@ -143,7 +143,7 @@ impl Patterns {
         }
         card.wait_stream(stream)?;
         for (index, &Read { block, window, word }) in reads.iter().enumerate() {
-            // SAFETY: the stream has finished, so the card has written these words and no longer does.
+            // SAFETY: the stream has finished, so the GPU has written these words and no longer does.
             let words =
                 unsafe { std::slice::from_raw_parts(slot(index), words_of(window) as usize) };
             if let Some(at) = words.iter().position(|found| *found != word) {

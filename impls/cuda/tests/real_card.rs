@@ -1,4 +1,4 @@
-//! The suite on a real card. It fails if there is none.
+//! The suite on a real GPU. It fails if there is none.
 #![cfg(target_os = "linux")]
 
 mod suite;

@@ -11,7 +11,7 @@ mod inspect;
 mod library;
 pub mod peers;
 mod program;
-pub mod stand_in;
+pub mod shim;
 
 pub use inspect::LibraryFile;
 pub use library::Library;

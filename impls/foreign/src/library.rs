@@ -12,7 +12,7 @@ use allocheck_model::{
 use libloading::os::unix::{Library as Loaded, RTLD_GLOBAL, RTLD_LAZY, RTLD_NOW};
 
 use super::exceptions::Exception;
-use super::stand_in::{self, StreamHandle};
+use super::shim::{self, StreamHandle};
 use super::{LibraryFile, exceptions};
 use crate::LoadError;
 
@@ -156,10 +156,10 @@ impl Library {
 
     /// Runs bare calls, and says whether they ended without an exception that means out of memory.
     pub fn catching(calls: impl FnOnce()) -> bool {
-        stand_in::forget_refusals();
+        shim::forget_refusals();
         match exceptions::catch(calls) {
             Ok(()) => true,
-            Err(exception) if stand_in::refused_a_call() || exception.is_out_of_memory() => false,
+            Err(exception) if shim::refused_a_call() || exception.is_out_of_memory() => false,
             Err(exception) => exception.terminate(),
         }
     }
@@ -180,7 +180,7 @@ impl Library {
     }
 }
 
-/// Calls the library with the device behind the stand-in. An exception is a crash unless the driver
+/// Calls the library with the device behind the shim. An exception is a crash unless the driver
 /// gave cause for it.
 fn call<T>(device: &mut dyn Device, function: impl FnOnce() -> T) -> Option<T> {
     call_or_excuse(device, function, |_, _| false)
@@ -192,9 +192,9 @@ fn call_or_excuse<T>(
     excused: impl FnOnce(&Exception, &mut dyn Device) -> bool,
 ) -> Option<T> {
     Heartbeat::beat();
-    match stand_in::lend(device, || exceptions::catch(function)) {
+    match shim::lend(device, || exceptions::catch(function)) {
         Ok(result) => Some(result),
-        Err(exception) if stand_in::refused_a_call() || excused(&exception, device) => None,
+        Err(exception) if shim::refused_a_call() || excused(&exception, device) => None,
         Err(exception) => exception.terminate(),
     }
 }

@@ -16,9 +16,9 @@ fn with_no_bug_it_passes() {
         let report = campaign.run(&Bug::None.subject()).unwrap();
         report.failure.inspect(|failure| panic!("{failure}"));
         if !all_faults {
-            assert!(report.reach.most_live > 100_000);
-            assert_eq!(report.reach.skipped(), []);
-            let count = |what| report.reach.count(what);
+            assert!(report.coverage.most_live > 100_000);
+            assert_eq!(report.coverage.skipped(), []);
+            let count = |what| report.coverage.count(what);
             assert!(count(Reached::Ooms) < count(Reached::Allocations) / 10);
         }
     }

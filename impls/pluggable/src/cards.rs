@@ -1,4 +1,4 @@
-//! One allocator for each card, behind a lock of its own.
+//! One allocator for each GPU, behind a lock of its own.
 
 use std::ffi::c_int;
 use std::sync::{Mutex, OnceLock};
@@ -9,9 +9,9 @@ use allocheck_model::policy::Family;
 use allocheck_model::{Address, Bytes, Device, Policy, Setup, StreamId};
 
 /// As many as PyTorch can have.
-const MOST_CARDS: usize = 120;
+const MOST_GPUS: usize = 120;
 
-static CARDS: [OnceLock<Result<Lock<Card>, String>>; MOST_CARDS] = [const { OnceLock::new() }; _];
+static CARDS: [OnceLock<Result<Lock<Card>, String>>; MOST_GPUS] = [const { OnceLock::new() }; _];
 
 /// The policy and the limit, if they were set.
 static CONFIGURED: Mutex<Option<(Policy, Option<Bytes>)>> = Mutex::new(None);
@@ -58,19 +58,19 @@ fn start(gpu: u32) -> Result<Lock<Card>, String> {
     Ok(Lock::new(Card { allocator: ByAddress::new(&setup), device, streams: 0 }))
 }
 
-/// A card whose allocator has panicked is not used again, since its books may be wrong.
+/// A GPU whose allocator has panicked is not used again, since its books may be wrong.
 fn lock(card: &'static Result<Lock<Card>, String>) -> Result<Guard<'static, Card>, String> {
     card.as_ref()?.lock().map_err(|error| error.to_string())
 }
 
-/// The card with this index, which is started at its first use.
+/// The GPU with this index, which is started at its first use.
 #[inline]
 pub(crate) fn open(index: c_int) -> Result<Guard<'static, Card>, String> {
-    let slot = CARDS.get(index as usize).ok_or_else(|| format!("there is no card {index}"))?;
+    let slot = CARDS.get(index as usize).ok_or_else(|| format!("there is no GPU {index}"))?;
     lock(slot.get_or_init(|| start(index as u32)))
 }
 
-/// The cards that have been used, each locked in its turn.
+/// The GPUs that have been used, each locked in its turn.
 pub(crate) fn opened() -> impl Iterator<Item = Guard<'static, Card>> {
     CARDS.iter().filter_map(|slot| lock(slot.get()?).ok())
 }
@@ -110,7 +110,7 @@ impl Card {
         self.allocator.release(&mut self.device, block).map_err(|error| error.to_string())
     }
 
-    /// Says whether the block is this card's.
+    /// Says whether the block is this GPU's.
     pub fn share(&mut self, block: Address, handle: Stream) -> bool {
         self.allocator.holds(block) && {
             let stream = self.stream(handle);

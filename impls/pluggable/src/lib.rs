@@ -43,13 +43,13 @@ pub extern "C" fn allocheck_record_stream(block: u64, stream: Stream) {
     contained(|| Ok(cards::opened().any(|mut card| card.share(Address(block), stream))));
 }
 
-/// Returns cached memory to the driver, on every card.
+/// Returns cached memory to the driver, on every GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn allocheck_empty_cache() {
     contained(|| Ok(cards::opened().map(|mut card| card.empty_cache()).count()));
 }
 
-/// Sets the policy, spelt as on allocheck's command line, for the cards that have not been used yet.
+/// Sets the policy, spelt as on allocheck's command line, for the GPUs that have not been used yet.
 /// Returns null, or what is wrong with it.
 ///
 /// # Safety
@@ -90,7 +90,7 @@ pub extern "C" fn allocheck_alignment() -> usize {
     512
 }
 
-/// The counters, added up over the cards that have been used.
+/// The counters, added up over the GPUs that have been used.
 #[unsafe(no_mangle)]
 pub extern "C" fn allocheck_counters(values: &mut [u64; Counter::ALL.len()]) {
     *values = [0; _];
@@ -102,7 +102,7 @@ pub extern "C" fn allocheck_counters(values: &mut [u64; Counter::ALL.len()]) {
     });
 }
 
-/// One card's `memory_stats()` as JSON, which lasts until this thread's next call; or null.
+/// One GPU's `memory_stats()` as JSON, which lasts until this thread's next call; or null.
 #[unsafe(no_mangle)]
 pub extern "C" fn allocheck_stats_json(device: c_int) -> *const c_char {
     let stats = contained(|| Ok(cards::open(device)?.allocator.fast().memory_stats()));

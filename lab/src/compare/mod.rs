@@ -2,7 +2,7 @@
 
 mod cost;
 mod ignored;
-mod smallest_card;
+mod min_capacity;
 mod sweep;
 mod table;
 
@@ -16,7 +16,7 @@ use rayon::iter::Either;
 use rayon::prelude::*;
 use strum::VariantArray;
 
-pub use smallest_card::SmallestCard;
+pub use min_capacity::MinCapacity;
 pub use sweep::{Advice, useful_policies};
 pub use table::{COLUMNS, csv};
 
@@ -37,7 +37,7 @@ pub struct Row {
     pub is_subject: bool,
     /// Whether the driver's answers were the recorded ones.
     pub is_recorded: bool,
-    /// The highest sizes on the trace's own card and limit.
+    /// The highest sizes on the trace's own GPU and limit.
     pub peak: Usage,
     /// The least and the greatest peak reserved over the orders of the driver's addresses (R60).
     pub reserved_range: [Bytes; 2],
@@ -45,8 +45,8 @@ pub struct Row {
     pub roomy_peak_reserved: Bytes,
     /// The waste at the fullest moment, if the contender's memory can be told.
     pub waste: Option<Waste>,
-    /// The smallest card that was found to fit.
-    pub smallest_card: SmallestCard,
+    /// The minimum capacity that was found to fit.
+    pub min_capacity: MinCapacity,
     /// How many calls obtained or released memory.
     pub driver_calls: u64,
     /// What they would take on a real driver.
@@ -79,7 +79,7 @@ impl Row {
         }
         let roomy_peak_reserved =
             match setup.limit.is_some() || replay.shortages() + replay.course.refusals > 0 {
-                true => peak_on(on_card(&setup, roomy(what_if).max(setup.device.capacity)))?,
+                true => peak_on(on_gpu(&setup, roomy(what_if).max(setup.device.capacity)))?,
                 false => replay.peak.reserved,
             };
         Ok(Row {
@@ -93,7 +93,7 @@ impl Row {
                 .layout
                 .as_ref()
                 .map(|layout| Waste::of(layout, requested, reserved, policy)),
-            smallest_card: SmallestCard::of(what_if, contender, roomy_peak_reserved)?,
+            min_capacity: MinCapacity::of(what_if, contender, roomy_peak_reserved)?,
             driver_calls: replay.course.calls.values().sum(),
             driver_time: cost::of(&replay.course.calls, policy),
             moment: match replay.course.last_oom {
@@ -104,9 +104,9 @@ impl Row {
         })
     }
 
-    /// How far the smallest card is above the lower bound, as a share of the bound.
+    /// How far the minimum capacity is above the lower bound, as a share of the bound.
     pub fn gap(&self, lower_bound: Bytes) -> Option<f64> {
-        let card = self.smallest_card.capacity.filter(|_| lower_bound > Bytes::ZERO)?;
+        let card = self.min_capacity.capacity.filter(|_| lower_bound > Bytes::ZERO)?;
         Some(card.0 as f64 / lower_bound.0 as f64 - 1.0)
     }
 }
@@ -116,13 +116,13 @@ fn depends_on_addresses(policy: Option<&Policy>) -> bool {
     policy.is_none_or(|p| p.family().is_peer() || !p.family().rules().oldest_segment_first)
 }
 
-/// A card on which no sensible policy is refused.
+/// A GPU on which no sensible policy is refused.
 fn roomy(what_if: &WhatIf) -> Bytes {
     let ample = Bytes(what_if.lower_bound().0.saturating_mul(16)).min(DeviceSpec::LARGEST);
     ample.up(Bytes::mib(2)).max(DeviceSpec::default().capacity)
 }
 
-fn on_card(setup: &Setup, capacity: Bytes) -> Setup {
+fn on_gpu(setup: &Setup, capacity: Bytes) -> Setup {
     Setup { limit: None, device: DeviceSpec { capacity, ..setup.device.clone() }, ..setup.clone() }
 }
 
@@ -145,7 +145,7 @@ pub struct Comparison {
 }
 
 impl Comparison {
-    /// A comparison with no rows yet, on the trace's own card or with this capacity and limit.
+    /// A comparison with no rows yet, on the trace's own GPU or with this capacity and limit.
     pub fn new(
         name: String,
         mut job: Job,
@@ -199,15 +199,16 @@ impl Comparison {
         let takes_all =
             |row: &Row| row.driver_calls == 1 && row.roomy_peak_reserved + Bytes::mib(2) > card;
         for (name, _) in self.rows.iter().filter(|(_, row)| takes_all(row)) {
-            notes.push(format!("{name} takes the whole card at once, so go by its smallest card"));
+            notes
+                .push(format!("{name} takes the whole GPU at once, so go by its minimum capacity"));
         }
-        let searches = || self.rows.iter().map(|(_, row)| row.smallest_card);
+        let searches = || self.rows.iter().map(|(_, row)| row.min_capacity);
         let least_thorough =
             searches().filter(|s| s.capacity.is_some()).min_by_key(|s| s.exhaustive);
         notes.extend(least_thorough.map(|search| search.method(self.what_if.lower_bound())));
         if searches().any(|search| search.capacity.is_none()) {
             let largest = DeviceSpec::LARGEST.approximate();
-            notes.push(format!("where no smallest card is given, even one of {largest} fails"));
+            notes.push(format!("where no minimum capacity is given, even {largest} fails"));
         }
         notes
     }

@@ -26,7 +26,7 @@ const SETTINGS: [&str; 13] = [
 const UNDER_A_LIMIT: [&str; 2] =
     ["garbage_collection_threshold:0.6", "garbage_collection_threshold:0.8"];
 
-/// Sizes within this share of each other count as equal, so that luck on one card does not decide.
+/// Sizes within this share of each other count as equal, so that luck on one GPU does not decide.
 const TIE: f64 = 0.01;
 
 /// The trace's own policy, a sweep of PyTorch's settings, `documented` and the peers, with their names.
@@ -63,14 +63,14 @@ impl Comparison {
     }
 }
 
-/// The PyTorch policy with the fewest failures, then the smallest card, then the lowest peak on a
+/// The PyTorch policy with the fewest failures, then the least minimum capacity, then the lowest peak on a
 /// roomy one, then the fewest settings.
 fn best_settings<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Option<&'a Row> {
     let is_pytorch = |row: &&Row| row.policy.as_ref().is_some_and(|p| p.family().is_pytorch());
     let mut rows: Vec<&Row> = rows.into_iter().filter(is_pytorch).collect();
     let measures: [fn(&Row) -> u64; 3] = [
         |row| row.replay.shortages(),
-        |row| row.smallest_card.capacity.unwrap_or(Bytes(u64::MAX)).0,
+        |row| row.min_capacity.capacity.unwrap_or(Bytes(u64::MAX)).0,
         // A recorded run may start with a cache that no what-if has.
         |row| match row.is_recorded && row.roomy_peak_reserved == row.peak.reserved {
             true => row.reserved_range[0].0,

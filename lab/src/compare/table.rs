@@ -13,8 +13,8 @@ pub const COLUMNS: [&str; 13] = [
     "rounding",
     "holes",
     "idle",
-    "on roomy card",
-    "smallest card",
+    "unlimited peak",
+    "minimum capacity",
     "over bound",
     "OOMs",
     "retries",
@@ -41,7 +41,7 @@ impl Comparison {
                 or_dash(row.waste.map(|waste| mibs(waste.holes))),
                 or_dash(row.waste.map(|waste| mibs(waste.idle))),
                 mibs(row.roomy_peak_reserved),
-                or_dash(row.smallest_card.capacity.map(mibs)),
+                or_dash(row.min_capacity.capacity.map(mibs)),
                 or_dash(
                     row.gap(self.what_if.lower_bound()).map(|gap| format!("{:.1}%", gap * 100.0)),
                 ),
@@ -74,7 +74,7 @@ impl Comparison {
     ) -> Vec<(&'static str, Value)> {
         let (bound, waste) = (self.what_if.lower_bound(), row.and_then(|row| row.waste));
         let (peak, replay) = (row.map(|row| row.peak), row.map(|row| &row.replay));
-        let search = row.map(|row| row.smallest_card);
+        let search = row.map(|row| row.min_capacity);
         vec![
             ("trace", json!(self.name)),
             ("policy", json!(name)),

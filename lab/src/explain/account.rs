@@ -1,4 +1,4 @@
-//! The card's bytes, added up from whatever sources there are.
+//! The GPU's bytes, added up from whatever sources there are.
 
 use allocheck_model::sim::DeviceSpec;
 use allocheck_model::{BlockState, Bytes, GIB, PoolId, ProcessUse};
@@ -14,7 +14,7 @@ pub const ORDINARY_CONTEXT: Bytes = Bytes(2 * GIB);
 /// No context is smaller.
 const LEAST_CONTEXT: Bytes = Bytes::mib(100);
 
-/// Who holds the card. A part that no source shows is `None`, and the rest do not overlap.
+/// Who holds the GPU. A part that no source shows is `None`, and the rest do not overlap.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Account {
     /// Blocks in use; without their rounding, where that is known.
@@ -186,9 +186,9 @@ impl Account {
 }
 
 impl Smi {
-    /// The card that `figures` are of. A process numbers its cards in its own way, so it is the one
+    /// The GPU that `figures` are of. A process numbers its GPUs in its own way, so it is the one
     /// whose free memory is nearest, if that is known, and only then the one with the index `gpu`.
-    pub(super) fn card_of(&self, figures: &Figures, gpu: u32) -> Option<&Card> {
+    pub(super) fn gpu_of(&self, figures: &Figures, gpu: u32) -> Option<&Card> {
         let fits = |total: Bytes| figures.capacity.is_none_or(|c| total.0.abs_diff(c.0) < c.0 / 8);
         self.cards.iter().filter(|card| fits(card.total)).min_by_key(|card| {
             let distance = card.free_of(figures).zip(figures.free).map(|(a, b)| a.0.abs_diff(b.0));
@@ -196,12 +196,11 @@ impl Smi {
         })
     }
 
-    /// The processes on the card `gpu`, unless they hold more than it had in use, as those of several
-    /// cards do.
+    /// The processes on the GPU `gpu`, unless they hold more than it had in use, as those of several
+    /// GPUs do.
     pub(super) fn processes_within(&self, figures: &Figures, gpu: u32) -> Option<Vec<ProcessUse>> {
-        let on_card =
-            self.processes.as_ref()?.iter().filter(|p| p.gpu.is_none_or(|own| own == gpu));
-        let listed: Vec<_> = on_card.map(|process| process.holds).collect();
+        let on_gpu = self.processes.as_ref()?.iter().filter(|p| p.gpu.is_none_or(|own| own == gpu));
+        let listed: Vec<_> = on_gpu.map(|process| process.holds).collect();
         let used = figures.capacity.map(|all| all.saturating_sub(figures.free.unwrap_or_default()));
         used.is_none_or(|used| sum(&listed) <= used + Bytes::mib(16) || agree(sum(&listed), used))
             .then_some(listed)

@@ -99,7 +99,7 @@ impl Case {
         }
         let Some(setup) = self.history.as_ref().map(|job| &job.trace.setup) else { return true };
         figures.allowed = figures.allowed.or(setup.effective_limit());
-        // A recording's real message says more of the card than its simulation does.
+        // A recording's real message says more of the GPU than its simulation does.
         if let (Some(card), None) = (&moment.card, &moment.message) {
             (figures.capacity, figures.free) = (Some(card.total - card.reserved), Some(card.free));
             (self.context, self.driver_reserve) = (setup.device.context, Some(card.reserved));
@@ -137,13 +137,13 @@ impl Case {
     fn take_smi(&mut self, smi: &Smi) {
         let traced = self.history.as_ref().map(|job| job.trace.setup.device.gpu);
         let gpu = self.message.as_ref().and_then(|message| message.gpu).or(traced).unwrap_or(0);
-        let card = smi.card_of(&self.figures, gpu);
+        let card = smi.gpu_of(&self.figures, gpu);
         match card {
             Some(card) if card.index != gpu && smi.cards.len() > 1 => self.note(format!(
-                "the card is taken to be nvidia-smi's GPU {}, by its size and free memory",
+                "the GPU is taken to be nvidia-smi's GPU {}, by its size and free memory",
                 card.index
             )),
-            None if !smi.cards.is_empty() => self.note("nvidia-smi shows no card of this size"),
+            None if !smi.cards.is_empty() => self.note("nvidia-smi shows no GPU of this size"),
             _ => {}
         }
         let reserve = card.and_then(|card| card.complete(&mut self.figures));
@@ -152,7 +152,7 @@ impl Case {
             match smi.processes_within(&self.figures, card.map_or(gpu, |card| card.index)) {
                 Some(processes) => self.listed = processes,
                 None => self.note(
-                    "nvidia-smi's processes hold more than this card had in use, and are left out",
+                    "nvidia-smi's processes hold more than this GPU had in use, and are left out",
                 ),
             }
             // Its list does not say which of them is the job.
@@ -183,7 +183,7 @@ impl Case {
         let room = figures.this_process.or(figures.capacity);
         if room.is_some_and(|room| reserved > room && !agree(reserved, room)) {
             self.note(
-                "PyTorch counts more than is on the card, so the parts add up to too much: memory \
+                "PyTorch counts more than is on the GPU, so the parts add up to too much: memory \
                  has spilled to the host, or was unmapped by another library",
             );
         }
@@ -202,7 +202,7 @@ impl Case {
         self.message.as_ref().map(|message| message.wording).unwrap_or_default()
     }
 
-    /// The request less what was free. A full card refuses a little early, so it is never nothing.
+    /// The request less what was free. A full GPU refuses a little early, so it is never nothing.
     pub fn shortfall(&self) -> Option<Bytes> {
         Some(self.figures.requested?.saturating_sub(self.figures.free?).max(Bytes::mib(2)))
     }

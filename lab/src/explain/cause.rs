@@ -23,13 +23,13 @@ pub enum Cause {
     PrivatePools,
     /// The request is a convolution's scratch space.
     Workspace,
-    /// The request fits the card only on paper, before the driver and the context are paid.
+    /// The request fits the GPU only on paper, before the driver and the context are paid.
     DriverReserve,
     /// The process may not reserve more.
     Limit,
-    /// The request would not fit on the empty card.
+    /// The request would not fit on the empty GPU.
     TooLargeRequest,
-    /// Tensors fill the card.
+    /// Tensors fill the GPU.
     CardFull,
     /// The figures cannot decide.
     Undetermined,
@@ -161,7 +161,7 @@ fn holders(case: &Case) -> Vec<Holder> {
     holders
 }
 
-/// The least that a holder must have to be blamed. On a card full of tensors the last request misses
+/// The least that a holder must have to be blamed. On a GPU full of tensors the last request misses
 /// by little, and any scrap would cover that.
 fn material(case: &Case) -> Bytes {
     Bytes((case.figures.capacity.unwrap_or(case.account.total()).0 / 32).min(2 * GIB))
@@ -194,7 +194,7 @@ pub(super) fn verdict(case: &Case) -> Verdict {
         return Verdict::new(Undetermined, reason, large_holders(case).chain([CardFull]));
     };
     if let Some(capacity) = figures.capacity.filter(|capacity| request > *capacity) {
-        return beyond_the_card(case, request, capacity);
+        return beyond_the_gpu(case, request, capacity);
     }
     if let Some(over) = case.over_limit().filter(|over| limit_binds(case, request, *over)) {
         return at_the_limit(case, request, over);
@@ -223,12 +223,9 @@ fn large_holders(case: &Case) -> impl Iterator<Item = Cause> {
     is_kept.then_some(PrivatePools).into_iter().chain(large.flat_map(|holder| holder.suspects()))
 }
 
-fn beyond_the_card(case: &Case, request: Bytes, capacity: Bytes) -> Verdict {
-    let reason = format!(
-        "the request, {}, exceeds the card's capacity of {}",
-        show(request),
-        show(capacity)
-    );
+fn beyond_the_gpu(case: &Case, request: Bytes, capacity: Bytes) -> Verdict {
+    let reason =
+        format!("the request, {}, exceeds the GPU's capacity of {}", show(request), show(capacity));
     match case.account.driver_reserve {
         Some(reserve) if request + case.account.in_use() <= capacity + reserve => {
             let reason = format!("{reason}, which is what the driver's {} leaves", show(reserve));
@@ -241,7 +238,7 @@ fn beyond_the_card(case: &Case, request: Bytes, capacity: Bytes) -> Verdict {
     }
 }
 
-/// Whether the limit is tighter than the card.
+/// Whether the limit is tighter than the GPU.
 fn limit_binds(case: &Case, request: Bytes, over: Bytes) -> bool {
     case.figures.free.is_none_or(|free| request.saturating_sub(free) < over)
 }
@@ -260,7 +257,7 @@ fn at_the_limit(case: &Case, request: Bytes, over: Bytes) -> Verdict {
     Verdict::new(Limit, reason, inside.chain(also_full))
 }
 
-/// The card refused. Who could have made up the shortfall?
+/// The GPU refused. Who could have made up the shortfall?
 fn weigh(case: &Case, request: Bytes, shortfall: Bytes) -> Verdict {
     let (account, holders) = (&case.account, holders(case));
     let missing = format!("The request for {} fell {} short", show(request), show(shortfall));
@@ -291,7 +288,7 @@ fn weigh(case: &Case, request: Bytes, shortfall: Bytes) -> Verdict {
         return Verdict::new(first.cause, format!("{}. {missing}", first.fact), also);
     }
     let Some(capacity) = case.figures.capacity.filter(|_| account.tensors.is_some()) else {
-        let reason = format!("{missing}, and nothing here shows who holds the rest of the card");
+        let reason = format!("{missing}, and nothing here shows who holds the rest of the GPU");
         let mut also = match account.tensors.is_some() && in_use < shortfall {
             true => vec![DriverReserve, TooLargeRequest],
             false => vec![CardFull],

@@ -140,7 +140,7 @@ fn growth(case: &Case, segment: Bytes) -> String {
     };
     match (case.over_limit(), case.figures.free) {
         (Some(over), _) => format!("{need}, which is {} over the limit", over.approximate()),
-        (None, Some(free)) => format!("{need}, and the card has {} free", free.approximate()),
+        (None, Some(free)) => format!("{need}, and the GPU has {} free", free.approximate()),
         (None, None) => format!("{need}, which was refused"),
     }
 }

@@ -97,7 +97,7 @@ fn remedies(case: &Case, cause: Cause) -> Vec<(Cost, String)> {
              first",
         )],
         Cause::OtherProcess => vec![
-            (Cost::Setting, "move to a free card with CUDA_VISIBLE_DEVICES".into()),
+            (Cost::Setting, "move to a free GPU with CUDA_VISIBLE_DEVICES".into()),
             match case.account.others.first().and_then(|process| process.pid) {
                 Some(pid) => {
                     change(&format!("have process {pid} stopped, or made to give memory back"))
@@ -124,7 +124,7 @@ fn remedies(case: &Case, cause: Cause) -> Vec<(Cost, String)> {
         Cause::DriverReserve => {
             let free = case.figures.free.unwrap_or_default().approximate();
             vec![change(&format!(
-                "size the request by torch.cuda.mem_get_info() ({free} free), not by the card's \
+                "size the request by torch.cuda.mem_get_info() ({free} free), not by the GPU's \
              total"
             ))]
         }
@@ -148,7 +148,7 @@ fn remedies(case: &Case, cause: Cause) -> Vec<(Cost, String)> {
             ),
             (
                 Cost::Throughput,
-                "compute that tensor in chunks, or spread it over several cards".into(),
+                "compute that tensor in chunks, or spread it over several GPUs".into(),
             ),
         ],
         Cause::CardFull => vec![change(

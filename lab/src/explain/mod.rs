@@ -71,7 +71,7 @@ pub struct Explanation {
     pub message: Option<Message>,
     /// Its figures as printed. With no message, those that the other sources give.
     pub figures: Figures,
-    /// Who holds the card.
+    /// Who holds the GPU.
     pub account: Account,
     /// Why the cache did not serve, given a snapshot or a trace.
     pub derivation: Vec<Step>,

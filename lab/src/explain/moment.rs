@@ -3,7 +3,7 @@
 use allocheck_harness::{CannotRun, Replay};
 use allocheck_model::policy::Family;
 use allocheck_model::reference::sizes::{documented, pytorch};
-use allocheck_model::sim::CardUse;
+use allocheck_model::sim::GpuUse;
 use allocheck_model::trace::{Expect, NewBlock, Resolver};
 use allocheck_model::{
     Address, BlockState, Bytes, Policy, PoolId, Request, Segment, StreamId, Trace,
@@ -28,7 +28,7 @@ pub struct FailedRequest {
     pub owner: PoolId,
     /// Who asked.
     pub stack: StackId,
-    /// What the card had free, where that was recorded.
+    /// What the GPU had free, where that was recorded.
     pub free: Option<Bytes>,
     /// Its index among the ops of the history.
     pub op: usize,
@@ -48,8 +48,8 @@ pub struct Moment {
     /// The call stacks of the blocks and of the failure.
     pub stacks: Stacks,
     origins: FxHashMap<Address, StackId>,
-    /// The whole card, where a trace simulates it.
-    pub(super) card: Option<CardUse>,
+    /// The whole GPU, where a trace simulates it.
+    pub(super) card: Option<GpuUse>,
     /// The real message, where a recording has it.
     pub(super) message: Option<Message>,
     pub(super) notes: Vec<String>,

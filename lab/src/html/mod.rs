@@ -43,7 +43,7 @@ fn comparison(comparison: &Comparison) -> Markup {
     let rows = &comparison.rows;
     let advice = comparison.advice();
     let is_best = |row: &Row| advice.as_ref().is_some_and(|best| std::ptr::eq(best.row, row));
-    // A policy that takes the whole card would flatten every other chart.
+    // A policy that takes the whole GPU would flatten every other chart.
     let mut peaks: Vec<_> = rows.iter().map(|(_, row)| row.peak.reserved).collect();
     peaks.sort_unstable();
     let usual = peaks.get(peaks.len().saturating_sub(1) / 2).copied().unwrap_or_default();

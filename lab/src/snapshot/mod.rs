@@ -87,7 +87,7 @@ pub struct Entry {
     /// What happened.
     pub event: Event,
     /// To which bytes. A block's size is the request; a failure's is the rounded request, and its
-    /// address is the card's free bytes.
+    /// address is the GPU's free bytes.
     pub span: Span,
     /// The block's own stream.
     pub stream: StreamId,
@@ -104,7 +104,7 @@ pub struct OomEntry {
     pub index: usize,
     /// The rounded request.
     pub size: Bytes,
-    /// What the card had free.
+    /// What the GPU had free.
     pub device_free: Bytes,
     /// Whether a later request succeeded.
     pub survived: bool,

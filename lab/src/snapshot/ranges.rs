@@ -7,7 +7,7 @@ use allocheck_model::{Address, Bytes, Home, Kind, Segment, Span};
 use super::{Entry, Event};
 
 /// Pages this near to a mapped run are taken to be of its reservation. Two reservations are further
-/// apart, since each has an eighth of the card to spare.
+/// apart, since each has an eighth of the GPU to spare.
 const NEAR: Bytes = Bytes::mib(256);
 
 /// An ordinary segment, or mapped pages.

@@ -24,7 +24,7 @@ use crate::pickle::{self, Heap, Records, Value};
 /// The keys of an entry. In the heap they come first, and the names of the events next.
 const KEYS: [&str; 7] = ["action", "addr", "device_free", "size", "stream", "pool_id", "frames"];
 
-/// No card is larger, nor any range on one.
+/// No GPU is larger, nor any range on one.
 const LARGEST: u64 = DeviceSpec::LARGEST.0;
 
 /// Numbers the distinct values of one sort from 0, as they come.

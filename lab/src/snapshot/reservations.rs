@@ -1,4 +1,4 @@
-//! The reservations behind a snapshot's expandable segments, and the card that they imply (R29).
+//! The reservations behind a snapshot's expandable segments, and the GPU that they imply (R29).
 
 use std::collections::BTreeMap;
 
@@ -74,8 +74,8 @@ impl Reservations {
         self.least_distance = distances.chain(self.least_distance).min();
     }
 
-    /// The largest card whose reservations would not have overlapped.
-    pub fn largest_card(&self, large_page: Bytes) -> Option<Bytes> {
+    /// The largest GPU whose reservations would not have overlapped.
+    pub fn largest_gpu(&self, large_page: Bytes) -> Option<Bytes> {
         let size = self.least_distance?.saturating_sub(large_page);
         Some(Bytes(size.0 / 9 * 8).down(Bytes::mib(2)))
     }

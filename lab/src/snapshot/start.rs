@@ -60,10 +60,10 @@ fn sized(
             Fate::Survives(size) => size,
             Fate::FreedAt(_) => {
                 let size = Bytes(pytorch::round(block.requested.0.max(1), &settings.divisions));
-                let reach = boundaries.get(&address).map_or(room, |&at| room.min(at - address));
-                let unsplit = reach <= size + Bytes(MIB) || size >= settings.max_split;
+                let coverage = boundaries.get(&address).map_or(room, |&at| room.min(at - address));
+                let unsplit = coverage <= size + Bytes(MIB) || size >= settings.max_split;
                 let may_exceed = !range.expandable && !sizes::is_small(size.0);
-                if may_exceed && unsplit { reach.max(size) } else { size }
+                if may_exceed && unsplit { coverage.max(size) } else { size }
             }
         };
         let is_at_home = sizes::is_small(block.requested.0) == (range.home.kind == Kind::Small);

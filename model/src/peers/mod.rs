@@ -84,7 +84,7 @@ pub fn rounded(request: Request, step: Bytes) -> Result<Option<Bytes>, AllocErro
     }
 }
 
-/// What an allocator that sizes itself by the card takes the card to be: the limit, or all its pages.
+/// What an allocator that sizes itself by the GPU takes the GPU to be: the limit, or all its pages.
 fn room(setup: &Setup) -> Bytes {
     setup.limit.unwrap_or(setup.device.capacity.down(setup.device.page))
 }

@@ -1,7 +1,7 @@
 //! Two-level segregated fit, as in OffsetAllocator: one heap, with eight size classes to a doubling.
 //!
 //! Offsets have 32 bits and count units of 256 bytes. The heap is taken at the first request, and is
-//! all of the limit or the card unless `heap_size` is set. A request can fail while a chunk would hold
+//! all of the limit or the GPU unless `heap_size` is set. A request can fail while a chunk would hold
 //! it, since it looks only in classes whose every size would.
 
 use super::{Chunks, Peer, room, rounded};

@@ -184,7 +184,7 @@ impl Settings {
             }
             Key::ExpandableSegmentsReserve => {
                 let amount = decimal(value).filter(|x| *x > 0.0);
-                let amount = amount.ok_or("a fraction of the card, or GiB as in 16G")?;
+                let amount = amount.ok_or("a fraction of the GPU, or GiB as in 16G")?;
                 self.reservation = Some(match value.ends_with('G') {
                     true => Reservation::Size(Bytes((amount * GIB as f64) as u64)),
                     false => Reservation::Fraction(amount),

@@ -1,4 +1,4 @@
-//! Who holds each card's physical pages.
+//! Who holds each GPU's physical pages.
 //!
 //! Other processes, libraries and peers are entries here and nothing more.
 
@@ -17,30 +17,30 @@ const MPS_SERVER: u32 = 1;
 pub enum Holder {
     /// A library in this process, such as NCCL.
     Library,
-    /// Another process on this card. It pays for a context while it holds anything.
+    /// Another process on this GPU. It pays for a context while it holds anything.
     Process(u32),
-    /// Pages of one card that this process maps into another. The owner is charged.
+    /// Pages of one GPU that this process maps into another. The owner is charged.
     Peer {
-        /// The card that the pages are on.
+        /// The GPU that the pages are on.
         owner: u32,
-        /// The card that maps them.
+        /// The GPU that maps them.
         mapper: u32,
     },
 }
 
-/// The memory of every card, by holder.
+/// The memory of every GPU, by holder.
 #[derive(Debug)]
 pub struct Ledger {
     spec: DeviceSpec,
     allocator: Bytes,
     holders: BTreeMap<Holder, Bytes>,
-    /// What the holders take from the allocator's own card.
+    /// What the holders take from the allocator's own GPU.
     taken_here: Bytes,
 }
 
-/// What `nvidia-smi` shows of one card.
+/// What `nvidia-smi` shows of one GPU.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CardUse {
+pub struct GpuUse {
     /// `memory.total`.
     pub total: Bytes,
     /// `memory.reserved`: the driver's own.
@@ -64,7 +64,7 @@ impl Ledger {
         &self.spec
     }
 
-    /// What nobody holds on the allocator's card.
+    /// What nobody holds on the allocator's GPU.
     pub fn free(&self) -> Bytes {
         self.spec.capacity - self.taken_here - self.allocator
     }
@@ -86,9 +86,9 @@ impl Ledger {
         self.allocator -= size;
     }
 
-    /// Makes `holder` hold `size` bytes in all, if its card has room. Zero gives everything back.
+    /// Makes `holder` hold `size` bytes in all, if its GPU has room. Zero gives everything back.
     pub fn set(&mut self, holder: Holder, size: Bytes) -> Result<(), DriverError> {
-        let gpu = self.card_of(holder);
+        let gpu = self.gpu_of(holder);
         let before = self.holders.get(&holder).copied().unwrap_or_default();
         let room = before + if gpu == self.spec.gpu { self.free() } else { self.card(gpu).free };
         let pays_for_context = matches!(holder, Holder::Process(_)) && !self.spec.mps;
@@ -109,25 +109,25 @@ impl Ledger {
         Ok(())
     }
 
-    fn card_of(&self, holder: Holder) -> u32 {
+    fn gpu_of(&self, holder: Holder) -> u32 {
         match holder {
             Holder::Peer { owner, .. } => owner,
             Holder::Library | Holder::Process(_) => self.spec.gpu,
         }
     }
 
-    /// The allocator's card and those that own peer mappings, in order.
+    /// The allocator's GPU and those that own peer mappings, in order.
     pub fn cards(&self) -> Vec<u32> {
-        let owners = self.holders.keys().map(|&holder| self.card_of(holder));
+        let owners = self.holders.keys().map(|&holder| self.gpu_of(holder));
         let cards: std::collections::BTreeSet<_> = owners.chain([self.spec.gpu]).collect();
         cards.into_iter().collect()
     }
 
-    /// What `nvidia-smi` would show of a card.
-    pub fn card(&self, gpu: u32) -> CardUse {
+    /// What `nvidia-smi` would show of a GPU.
+    pub fn card(&self, gpu: u32) -> GpuUse {
         let allocator = if gpu == self.spec.gpu { self.allocator } else { Bytes::ZERO };
         let mut processes = vec![ProcessUse { pid: None, used: self.spec.context + allocator }];
-        for (&holder, &used) in self.holders.iter().filter(|(h, _)| self.card_of(**h) == gpu) {
+        for (&holder, &used) in self.holders.iter().filter(|(h, _)| self.gpu_of(**h) == gpu) {
             match holder {
                 Holder::Process(pid) => processes.push(ProcessUse { pid: Some(pid), used }),
                 Holder::Library | Holder::Peer { .. } => processes[0].used += used,
@@ -138,12 +138,12 @@ impl Ledger {
             processes = vec![ProcessUse { pid: Some(MPS_SERVER), used }];
         }
         let (total, reserved) = (self.spec.total(), self.spec.reserve);
-        CardUse { total: total + reserved, reserved, used, free: total - used, processes }
+        GpuUse { total: total + reserved, reserved, used, free: total - used, processes }
     }
 
-    /// What the driver and NVML report of the allocator's card.
+    /// What the driver and NVML report of the allocator's GPU.
     pub fn memory_info(&self) -> MemoryInfo {
-        let CardUse { free, processes, .. } = self.card(self.spec.gpu);
+        let GpuUse { free, processes, .. } = self.card(self.spec.gpu);
         MemoryInfo { gpu: self.spec.gpu, total: self.spec.total(), free, processes }
     }
 }

@@ -1,4 +1,4 @@
-//! A simulated GPU. It stores no contents, so a card of any size costs nothing.
+//! A simulated GPU. It stores no contents, so a GPU of any size costs nothing.
 //!
 //! It answers as the real driver does, and it is adversarial where the real one may be: addresses
 //! come back adjacent, descending or reused, calls are refused on demand, and a stream finishes only
@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use faults::{Call, Refusal};
 pub use heartbeat::Heartbeat;
-pub use ledger::{CardUse, Holder, Ledger};
+pub use ledger::{GpuUse, Holder, Ledger};
 pub use spec::{AddressOrder, DeviceSpec};
 pub use streams::{StreamOp, Streams};
 
@@ -147,7 +147,7 @@ impl SimDevice {
         self.faults = Faults::default();
     }
 
-    /// Who holds the card's memory.
+    /// Who holds the GPU's memory.
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
     }

@@ -19,7 +19,7 @@ pub struct DeviceSpec {
     pub addresses: AddressOrder,
     /// Whether the processes are MPS clients, which share the server's context.
     pub mps: bool,
-    /// The index of the card that the allocator is on. Other cards are of the same size.
+    /// The index of the GPU that the allocator is on. Other GPUs are of the same size.
     pub gpu: u32,
     /// Whether streams start out finishing their work at once, rather than when told to.
     pub idle_streams: bool,

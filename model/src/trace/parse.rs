@@ -207,9 +207,9 @@ impl Parser {
             "library" => Op::Claim(Holder::Library, words.size()?),
             "process" => Op::Claim(Holder::Process(words.number("", "a pid")?), words.size()?),
             "peer" => {
-                let mapper = words.number("gpu", "a card such as gpu0")?;
+                let mapper = words.number("gpu", "a GPU such as gpu0")?;
                 words.require("maps")?;
-                let owner = words.number("gpu", "a card such as gpu1")?;
+                let owner = words.number("gpu", "a GPU such as gpu1")?;
                 Op::Claim(Holder::Peer { owner, mapper }, words.size()?)
             }
             "settings" => {
@@ -256,7 +256,7 @@ impl Parser {
                 page => return Err(format!("a page is 512, 64KiB or 2MiB, not {page}")),
             },
             "addresses" => setup.device.addresses = words.choice("an order of addresses")?,
-            "gpu" => setup.device.gpu = words.number("gpu", "a card's index")?,
+            "gpu" => setup.device.gpu = words.number("gpu", "a GPU's index")?,
             "room" => self.trace.room_is_assumed = words.require("assumed").map(|()| true)?,
             "mps" => setup.device.mps = true,
             "streams" => setup.device.idle_streams = words.require("idle").map(|()| true)?,

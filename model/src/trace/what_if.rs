@@ -42,7 +42,7 @@ impl Trace {
         let setup = &mut self.setup;
         setup.policy = policy.or(setup.policy.take());
         setup.limit = limit.or(setup.limit);
-        // Reservations grow with the card (R29), and the recorded ones must not come to overlap.
+        // Reservations grow with the GPU (R29), and the recorded ones must not come to overlap.
         let is_reserving = setup.policy.as_ref().is_some_and(|policy| policy.settings().expandable);
         let keeps_answers = was_assumed && is_reserving && !(other_policy || other_room);
         let most = if keeps_answers { setup.device.capacity } else { DeviceSpec::LARGEST };

@@ -68,8 +68,8 @@ pub(super) fn kinds(
     let mut session = Session::start(new, &unclaimed, usize::MAX)?;
     let mut run = |step: &Step| {
         let cuts = |session: &Session| {
-            let reach = &session.run().reach;
-            reach.count(Reached::Splits) + reach.count(Reached::Merges)
+            let coverage = &session.run().coverage;
+            coverage.count(Reached::Splits) + coverage.count(Reached::Merges)
         };
         let (id, request, before) = (AllocId(step.slot), step.request(), cuts(&session));
         let (op, kinds) = match step.verb {

@@ -14,7 +14,7 @@ mod workers;
 use std::time::Duration;
 
 use allocheck_foreign::peers::{self, Bridge, Source};
-use allocheck_foreign::{Library, LibraryFile, LoadError, Program, exit, stand_in};
+use allocheck_foreign::{Library, LibraryFile, LoadError, Program, exit, shim};
 use allocheck_harness::{Budget, CannotRun, InProcess, Limits, Plan};
 use allocheck_model::policy::Family;
 use allocheck_model::{Device, Policy, Setup};
@@ -36,7 +36,7 @@ enum Foreign {
     Program(String),
 }
 
-/// A subject, and the card that it is on.
+/// A subject, and the GPU that it is on.
 type Assignment = (Foreign, Option<u32>);
 
 /// What a worker is told once it is ready.
@@ -123,7 +123,7 @@ impl Foreign {
             Foreign::Library(file) | Foreign::Bridge(file) => card::load_driver(&file.cuda_names)?,
             Foreign::Program(_) => card::load_driver(&Default::default())?,
         }
-        Ok(card::on_card(self.allocators()?, gpu))
+        Ok(card::on_gpu(self.allocators()?, gpu))
     }
 
     #[allow(unsafe_code, reason = "running foreign code is the point")]
@@ -135,12 +135,12 @@ impl Foreign {
                 return Ok(Local { allocators, hot_paths: None });
             }
             Foreign::Library(file) => {
-                stand_in::install(&file.cuda_names).map_err(cannot_run)?;
+                shim::install(&file.cuda_names).map_err(cannot_run)?;
                 Library::preload_dependencies(&file);
                 (file, None)
             }
             Foreign::Bridge(file) => {
-                stand_in::install(&file.cuda_names).map_err(cannot_run)?;
+                shim::install(&file.cuda_names).map_err(cannot_run)?;
                 // SAFETY: this process is a worker, or the user has asked for it to be at risk.
                 let library = unsafe { Library::open_for_forks(&file) }.map_err(cannot_run)?;
                 (file, Some(library))
@@ -149,12 +149,12 @@ impl Foreign {
         let open = move |setup: &Setup, device: &mut dyn Device| {
             // SAFETY: as above.
             let open_now = || unsafe { Library::open(&file) };
-            let library = loaded.map_or_else(|| stand_in::lend(device, open_now), Ok);
+            let library = loaded.map_or_else(|| shim::lend(device, open_now), Ok);
             library.unwrap_or_else(|error| exit::cannot_run(error)).configured(setup, device)
         };
         let open_for_timing = open.clone();
         let hot_paths = move |setup: &Setup, mut device: timing::SharedDevice| {
-            stand_in::keep(Box::new(device.clone()));
+            shim::keep(Box::new(device.clone()));
             timing::hot_path(open_for_timing(setup, &mut device), setup, device)
         };
         Ok(Local { allocators: InProcess::new(open), hot_paths: Some(Box::new(hot_paths)) })

@@ -1,11 +1,11 @@
-//! Puts a subject on a real card.
+//! Puts a subject on a real GPU.
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
-use allocheck_cuda::{Card, CardFault, CudaDevice, OnCard};
+use allocheck_cuda::{Card, CudaDevice, GpuFault, OnGpu};
 use allocheck_harness::{CannotRun, Check, InProcess, Violation};
 use allocheck_model::sim::Holder;
 use allocheck_model::trace::{Expect, Expectation};
@@ -20,9 +20,9 @@ const LARGEST_USUAL_SHARE: Bytes = Bytes(8 * GIB);
 /// A real driver maps page by page, so only short cases can afford requests of gigabytes.
 pub(super) const BYTES_PER_CASE: Bytes = Bytes(64 * GIB);
 
-/// Makes `--device cuda` use the stand-in driver, so that the code for real cards runs with none.
+/// Makes `--device cuda` use the CUDA shim, so that the code for real GPUs runs with none.
 #[cfg(target_os = "linux")]
-const STAND_IN_VARIABLE: &str = "ALLOCHECK_STAND_IN_CARD";
+const SHIM_VARIABLE: &str = "ALLOCHECK_STAND_IN_CARD";
 
 /// What is underneath a subject.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ pub enum DeviceName {
     /// The simulated device alone.
     #[default]
     Sim,
-    /// The card with this index.
+    /// The GPU with this index.
     Cuda(u32),
 }
 
@@ -57,9 +57,9 @@ impl FromStr for DeviceName {
     }
 }
 
-/// A card, and how much of it a run may use.
+/// A GPU, and how much of it a run may use.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct CardShare {
+pub struct GpuShare {
     /// Its index.
     pub gpu: u32,
     /// Its name.
@@ -68,33 +68,33 @@ pub struct CardShare {
     pub share: Bytes,
 }
 
-/// Makes sure that it is the driver that the card's code finds, whatever is loaded later. If the
+/// Makes sure that it is the driver that the GPU's code finds, whatever is loaded later. If the
 /// stand-in plays the driver, `cuda_names` are those that a subject will want of it.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub(crate) fn load_driver(cuda_names: &BTreeSet<String>) -> Result<(), CannotRun> {
     #[cfg(target_os = "linux")]
-    if std::env::var_os(STAND_IN_VARIABLE).is_some() {
-        use allocheck_foreign::stand_in;
+    if std::env::var_os(SHIM_VARIABLE).is_some() {
+        use allocheck_foreign::shim;
         let mut setup = allocheck_model::Setup::default();
         (setup.device.capacity, setup.device.idle_streams) = (Bytes(1024 * GIB), true);
-        stand_in::keep(Box::new(crate::timing::SharedDevice::new(&setup)));
-        stand_in::install(cuda_names).map_err(|error| CannotRun(error.0))?;
+        shim::keep(Box::new(crate::timing::SharedDevice::new(&setup)));
+        shim::install(cuda_names).map_err(|error| CannotRun(error.0))?;
     }
     allocheck_cuda::load_driver().map_err(|error| CannotRun(error.to_string()))
 }
 
-impl CardShare {
-    pub(crate) fn find(gpu: u32, share: Option<Bytes>) -> Result<CardShare, CannotRun> {
+impl GpuShare {
+    pub(crate) fn find(gpu: u32, share: Option<Bytes>) -> Result<GpuShare, CannotRun> {
         load_driver(&BTreeSet::new())?;
         let mut card = CudaDevice::open(gpu).map_err(|error| CannotRun(error.to_string()))?;
         let free = card.memory_info().free;
         let share = share.unwrap_or(Bytes(free.0 / 4).min(LARGEST_USUAL_SHARE)).min(free);
         if share < Bytes::mib(2) {
             return Err(CannotRun(format!(
-                "a share of {share} is less than one page of the card, 2MiB"
+                "a share of {share} is less than one page of the GPU, 2MiB"
             )));
         }
-        Ok(CardShare { gpu, name: card.name(), share: share.down(Bytes::mib(2)) })
+        Ok(GpuShare { gpu, name: card.name(), share: share.down(Bytes::mib(2)) })
     }
 
     /// Holds a trace to the share, and drops what it expects of another driver's addresses. The total that
@@ -116,16 +116,16 @@ impl CardShare {
     }
 }
 
-fn report(fault: CardFault) -> ! {
+fn report(fault: GpuFault) -> ! {
     let corruption = match fault {
-        CardFault::Corruption(corruption) => corruption,
+        GpuFault::Corruption(corruption) => corruption,
         // Unwinding would make it a crash of the subject.
         #[cfg(target_os = "linux")]
-        CardFault::OwnDriver => allocheck_foreign::exit::cannot_run(
-            "the subject opens libcuda.so.1 by itself, so on a real card its calls cannot be seen; check it with --device sim",
+        GpuFault::OwnDriver => allocheck_foreign::exit::cannot_run(
+            "the subject opens libcuda.so.1 by itself, so on a real GPU its calls cannot be seen; check it with --device sim",
         ),
         #[cfg(not(target_os = "linux"))]
-        CardFault::OwnDriver => unreachable!("no foreign code is loaded"),
+        GpuFault::OwnDriver => unreachable!("no foreign code is loaded"),
     };
     let violation = Violation {
         focus: Some(corruption.block),
@@ -134,8 +134,8 @@ fn report(fault: CardFault) -> ! {
     std::panic::resume_unwind(Box::new(violation))
 }
 
-/// The same allocators, on the card if there is one. A card is opened at the first case, so a fork gets its own.
-pub(crate) fn on_card(local: Local, gpu: Option<u32>) -> Local {
+/// The same allocators, on the GPU if there is one. A GPU is opened at the first case, so a fork gets its own.
+pub(crate) fn on_gpu(local: Local, gpu: Option<u32>) -> Local {
     let Some(gpu) = gpu else { return local };
     let idle: Arc<Mutex<Vec<Card>>> = Arc::default();
     let allocators = InProcess::new(move |setup, device: &mut dyn Device| {
@@ -146,7 +146,7 @@ pub(crate) fn on_card(local: Local, gpu: Option<u32>) -> Local {
             std::panic::resume_unwind(Box::new(CannotRun(error.to_string())))
         });
         let done = move |card| idle.lock().expect("nothing panics with it in hand").push(card);
-        OnCard::new(card, device, |device| local.allocators.factory()(setup, device), report, done)
+        OnGpu::new(card, device, |device| local.allocators.factory()(setup, device), report, done)
     });
     Local { allocators, hot_paths: local.hot_paths }
 }

@@ -9,7 +9,7 @@ use allocheck_model::reference::model_of;
 use allocheck_model::{Allocator, Bytes, Policy, Setup, Trace};
 
 use super::SubjectName;
-use super::card::{BYTES_PER_CASE, CardShare, DeviceName, on_card};
+use super::card::{BYTES_PER_CASE, DeviceName, GpuShare, on_gpu};
 use super::sub_allocator::OffsetAllocator;
 use crate::Runner;
 use crate::task::{Host, Local, MakeHotPath};
@@ -24,7 +24,7 @@ pub struct Options {
     pub in_process: bool,
     /// What is underneath it.
     pub device: DeviceName,
-    /// The most that it may hold of a card, if not the usual share.
+    /// The most that it may hold of a GPU, if not the usual share.
     pub share: Option<Bytes>,
 }
 
@@ -107,7 +107,7 @@ impl SubjectName {
             options.device = DeviceName::Cuda(0);
         }
         let DeviceName::Cuda(gpu) = options.device else { return self.load_on(options, None) };
-        let card = CardShare::find(gpu, options.share)?;
+        let card = GpuShare::find(gpu, options.share)?;
         let mut loaded = self.load_on(options, Some(gpu))?;
         (loaded.plan.largest_device, loaded.plan.bytes_per_case) = (card.share, BYTES_PER_CASE);
         // A case in a worker pays for a context of its own.
@@ -155,7 +155,7 @@ impl SubjectName {
             #[cfg(not(target_os = "linux"))]
             _ => return Err(CannotRun("foreign allocators can only be run on Linux".into())),
         };
-        let mut loaded = Loaded::new(on_card(Local { allocators, hot_paths }, gpu), plan, options);
+        let mut loaded = Loaded::new(on_gpu(Local { allocators, hot_paths }, gpu), plan, options);
         loaded.subject.is_the_model = *self == SubjectName::Model;
         Ok(if options.threads > 1 {
             Loaded { budget: Budget::Cases(3_000), ..loaded }

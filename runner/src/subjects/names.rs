@@ -20,7 +20,7 @@ pub enum SubjectName {
     Planted(Bug),
     /// The offset-allocator crate.
     OffsetAllocator,
-    /// The CUDA driver's own pool, which is only on a card.
+    /// The CUDA driver's own pool, which is only on a GPU.
     CudaAsync,
     /// A shared library, with the names of its two functions if they were given.
     Library(PathBuf, Option<[String; 2]>),
@@ -66,7 +66,7 @@ pub fn catalogue() -> Vec<(String, &'static str)> {
         ("exec:COMMAND", "A program that speaks the JSON-lines protocol."),
         ("torch", "PyTorch's own allocator: the installed one, torch@VERSION or torch:DIR."),
         ("rmm", "RMM's own pool: the installed one or 25.12, rmm@VERSION or rmm:DIR."),
-        ("cuda-async", "The CUDA driver's own pool; needs a card."),
+        ("cuda-async", "The CUDA driver's own pool; needs a GPU."),
         ("offset-allocator", "The Rust crate, over one range."),
     ];
     let planted = Bug::ALL.iter().map(|bug| (format!("planted:{bug}"), bug.description()));

@@ -11,11 +11,11 @@ use allocheck_lab::what_if::replay_alone;
 use allocheck_model::{Policy, Trace};
 use allocheck_runner::{Options, SubjectName};
 
-use super::card_options::CardOptions;
+use super::gpu_options::GpuOptions;
 use crate::options::{Deny, Place, Typed};
 use crate::output::{Outcome, spinner};
 use crate::{files, record};
-use result::{Replayed, describe_cards};
+use result::{Replayed, describe_gpus};
 
 /// Who names no subject asks about the trace, and on a long one the model would double the wait.
 const MOST_OPS_IN_LOCKSTEP: usize = 200_000;
@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(long)]
     policy: Option<Typed<Policy>>,
     #[command(flatten)]
-    card_options: CardOptions,
+    gpu_options: GpuOptions,
     /// Fail on these findings too
     #[arg(long, value_name = "CLASS")]
     deny: Option<Deny>,
@@ -63,11 +63,10 @@ impl Args {
             library.map(PathBuf::from).into_iter().chain([self.trace.clone()]).collect();
         self.record.iter().try_for_each(|path| files::check_output(path, &inputs))?;
         let _spinner = spinner("replaying");
-        let Job { mut trace, mut notes, .. } = files::read_job(&self.trace, self.card_options.gpu)?;
+        let Job { mut trace, mut notes, .. } = files::read_job(&self.trace, self.gpu_options.gpu)?;
         let policy = self.policy.as_ref().map(|policy| policy.value.clone());
         let died = ends_in_oom(&trace);
-        let what_if =
-            trace.change_setup(policy, self.card_options.capacity, self.card_options.limit);
+        let what_if = trace.change_setup(policy, self.gpu_options.capacity, self.gpu_options.limit);
         if died && what_if {
             notes.push(ENDS_IN_OOM.to_owned());
         }
@@ -123,7 +122,7 @@ impl Args {
             text += &stats.summary(trace.setup.device.gpu, false);
         }
         if self.smi {
-            describe_cards(&mut text, &replay);
+            describe_gpus(&mut text, &replay);
         }
         Ok(Outcome::judged(&judgement, text, replayed.json()))
     }

@@ -26,9 +26,9 @@ impl Replayed<'_> {
     pub fn json(&self) -> Value {
         let Replayed { trace, replay, .. } = *self;
         let line_of = |op: usize| trace.lines.get(op).copied();
-        let departures = replay.departures.iter().map(|departure| {
-            let line = trace.expectations[departure.expectation].line;
-            json!({"line": line, "expected": departure.expected, "got": departure.got})
+        let mismatches = replay.mismatches.iter().map(|mismatch| {
+            let line = trace.expectations[mismatch.expectation].line;
+            json!({"line": line, "expected": mismatch.expected, "got": mismatch.got})
         });
         let described = |v: &Violation| json!({"check": v.check, "class": v.check.class(), "line": line_of(v.step), "evidence": v.evidence, "repeats": replay.repeats});
         json!({
@@ -42,7 +42,7 @@ impl Replayed<'_> {
             "peak": replay.has_figures.then_some(replay.peak),
             "final": replay.has_figures.then_some(replay.last),
             "memory_stats": replay.memory_stats.as_ref().map(|stats| stats.by_key()),
-            "departures": departures.collect::<Vec<_>>(),
+            "departures": mismatches.collect::<Vec<_>>(),
             "failures": self.violation.into_iter().map(described).collect::<Vec<_>>(),
             "findings": replay.run.findings.iter().map(described).collect::<Vec<_>>(),
             "inferred": trace.inferred,
@@ -50,7 +50,7 @@ impl Replayed<'_> {
             "expectations": {"all": trace.expectations.len(), "held": replay.held_count},
             "unchecked_expectations": replay.skipped_expectations,
             "skipped_ops": replay.ignored_count,
-            "skipped": replay.run.reach.skipped(),
+            "skipped": replay.run.coverage.skipped(),
             "cards": replay.cards.iter().map(|(gpu, card)| json!({"gpu": gpu, "memory": card})).collect::<Vec<_>>(),
         })
     }
@@ -58,7 +58,7 @@ impl Replayed<'_> {
     pub fn text(&self) -> String {
         let Replayed { trace, replay, judgement, .. } = *self;
         let mut text = String::new();
-        self.describe_departures(&mut text);
+        self.describe_mismatches(&mut text);
         if let Some(violation) = self.violation.cloned() {
             let place = trace
                 .lines
@@ -91,27 +91,27 @@ impl Replayed<'_> {
     }
 
     fn describe_skipped_checks(&self, text: &mut String) {
-        let skipped = self.replay.run.reach.skipped();
+        let skipped = self.replay.run.coverage.skipped();
         if self.judges_subject && self.violation.is_none() && !skipped.is_empty() {
             let names: Vec<_> = skipped.iter().map(ToString::to_string).collect();
             say!(text, "{}", field("skipped", &names.join(", ")));
         }
     }
 
-    fn describe_departures(&self, text: &mut String) {
+    fn describe_mismatches(&self, text: &mut String) {
         let Replayed { trace, replay, .. } = *self;
-        for departure in replay.departures.iter().take(5) {
-            let expectation = &trace.expectations[departure.expectation];
+        for mismatch in replay.mismatches.iter().take(5) {
+            let expectation = &trace.expectations[mismatch.expectation];
             let op = expectation.after.checked_sub(1).map(|index| trace.line(&trace.ops[index]));
             let after = op.map_or("at the start".to_owned(), |op| format!("after `{op}`"));
             say!(text, "{}: line {}: {after}", self.path.display(), expectation.line);
-            say!(text, "  expected {}\n  got      {}", departure.expected, departure.got);
+            say!(text, "  expected {}\n  got      {}", mismatch.expected, mismatch.got);
         }
     }
 }
 
 /// What `nvidia-smi` would show at the end.
-pub(super) fn describe_cards(text: &mut String, replay: &Replay) {
+pub(super) fn describe_gpus(text: &mut String, replay: &Replay) {
     for (gpu, card) in &replay.cards {
         let sizes = [
             ("total", card.total),

@@ -1,4 +1,4 @@
-//! What is asked of a card, real or not. It is one test, since it counts the card's free bytes.
+//! What is asked of a GPU, real or not. It is one test, since it counts the GPU's free bytes.
 
 use allocheck_cuda::{CudaDevice, Patterns};
 use allocheck_model::{

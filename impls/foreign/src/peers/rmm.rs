@@ -4,7 +4,7 @@ use super::bridge::Build;
 use super::{Bridge, Source, major_minor, python};
 use crate::LoadError;
 
-/// The last release whose pool is all in headers, and so calls the stand-in on every stream. Later ones
+/// The last release whose pool is all in headers, and so calls the shim on every stream. Later ones
 /// have part of it in `librmm.so`, with a CUDA runtime linked in.
 const USUAL_RELEASE: &str = "25.12";
 

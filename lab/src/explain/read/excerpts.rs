@@ -68,12 +68,12 @@ fn joined(mut stretches: Vec<(u64, Vec<u8>)>) -> Vec<String> {
     stretches.sort_unstable_by_key(|(start, _)| *start);
     let (mut passages, mut end) = (Vec::<Vec<u8>>::new(), 0);
     for (start, bytes) in stretches {
-        let reach = start + bytes.len() as u64;
+        let coverage = start + bytes.len() as u64;
         match passages.last_mut().filter(|_| start <= end) {
             Some(last) => last.extend(bytes.iter().skip((end - start) as usize)),
             None => passages.push(bytes),
         }
-        end = end.max(reach);
+        end = end.max(coverage);
     }
     passages.iter().map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect()
 }

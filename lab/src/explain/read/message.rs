@@ -13,7 +13,7 @@ use super::squeeze::{pattern, squeeze};
 pub struct Figures {
     /// The segment that could not be had, which may be larger than the tensor.
     pub requested: Option<Bytes>,
-    /// The card, less the driver's reserve.
+    /// The GPU, less the driver's reserve.
     pub capacity: Option<Bytes>,
     /// What nobody held.
     pub free: Option<Bytes>,
@@ -59,7 +59,7 @@ pub enum Wording {
 pub struct Message {
     /// What sort it is.
     pub wording: Wording,
-    /// Whether it is of an AMD card.
+    /// Whether it is of an AMD GPU.
     pub is_hip: bool,
     /// The device.
     pub gpu: Option<u32>,

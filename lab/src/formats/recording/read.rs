@@ -163,11 +163,11 @@ impl Reader {
         let policy = match header {
             Header { torch: Some(version), conf, .. } => {
                 let family = format!("pytorch@{version}").parse().unwrap_or_else(|_| {
-                    let stand_in = Family::Pytorch2_11;
+                    let nearest = Family::Pytorch2_11;
                     let note =
-                        format!("PyTorch {version} is not modelled, so {stand_in} stands in");
+                        format!("PyTorch {version} is not modelled, so {nearest} stands in");
                     self.trace.inferred.push(note);
-                    stand_in
+                    nearest
                 });
                 Policy::new(family, conf.as_deref().unwrap_or_default())
             }

@@ -1,4 +1,4 @@
-//! Writes a run as a recording, so that it can stand as ground truth for a version and a card.
+//! Writes a run as a recording, so that it can stand as ground truth for a version and a GPU.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;

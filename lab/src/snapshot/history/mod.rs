@@ -78,7 +78,7 @@ struct Teller<'a> {
     reserved: Bytes,
     allocs_told: usize,
     was_refused: bool,
-    /// What the card had for the allocator, as a failure shows it.
+    /// What the GPU had for the allocator, as a failure shows it.
     card: Option<Bytes>,
 }
 

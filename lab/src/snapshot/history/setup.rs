@@ -1,4 +1,4 @@
-//! What a history's ops run on: the card, the starting layout, and what had to be guessed (R55, R59).
+//! What a history's ops run on: the GPU, the starting layout, and what had to be guessed (R55, R59).
 
 use allocheck_model::sim::DeviceSpec;
 use allocheck_model::trace::Expect;
@@ -30,7 +30,7 @@ impl Teller<'_> {
         let card =
             self.card.map(|card| card.saturating_sub(DRIVER_MARGIN).min(DeviceSpec::LARGEST));
         let largest = reservations
-            .largest_card(policy.mapping_page(Kind::Large))
+            .largest_gpu(policy.mapping_page(Kind::Large))
             .unwrap_or(DeviceSpec::LARGEST);
         let capacity = card.unwrap_or(roomy).min(largest).max(past.peak_reserved);
 

@@ -9,7 +9,7 @@ use regex_lite::Regex;
 use super::{Card, Process, Smi};
 use crate::explain::read::squeeze::pattern;
 
-/// A card's first row: its index, its name, and then its bus id.
+/// A GPU's first row: its index, its name, and then its bus id.
 static NAME: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"\|\s*(\d+)\s+[^|]+\|\s*[[:xdigit:]]+:[[:xdigit:]]{2}:"));
 

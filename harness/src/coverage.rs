@@ -44,7 +44,7 @@ pub enum Reached {
 
 /// Counts of what was reached, over one case or many.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reach {
+pub struct Coverage {
     counts: [u64; Reached::COUNT],
     /// The most blocks that were live at once.
     pub most_live: usize,
@@ -60,7 +60,7 @@ pub struct Reach {
     pub setting_pairs: BTreeSet<(Key, Key)>,
 }
 
-impl Reach {
+impl Coverage {
     #[inline]
     pub(crate) fn add(&mut self, what: Reached, count: impl Into<u64>) {
         self.counts[what as usize] += count.into();
@@ -99,7 +99,7 @@ impl Reach {
     }
 
     /// Adds what another run reached.
-    pub fn absorb(&mut self, other: &Reach) {
+    pub fn absorb(&mut self, other: &Coverage) {
         self.counts.iter_mut().zip(other.counts).for_each(|(sum, count)| *sum += count);
         self.most_live = self.most_live.max(other.most_live);
         self.served += other.served;

@@ -1,4 +1,4 @@
-//! Stubs for the functions that a subject may import and the stand-in does not have.
+//! Stubs for the functions that a subject may import and the shim does not have.
 //!
 //! Most are never called, so importing one is no error. A stub that is called says its name.
 
@@ -10,9 +10,7 @@ static NAMES: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 extern "C" fn called<const ROW: usize, const COLUMN: usize>() -> ! {
     let name = NAMES.lock().expect("naming does not panic")[ROW * 16 + COLUMN].clone();
-    exit::cannot_run(format!(
-        "the subject called {name}, which the stand-in CUDA library does not have"
-    ))
+    exit::cannot_run(format!("the subject called {name}, which the CUDA shim does not have"))
 }
 
 macro_rules! grid {

@@ -109,7 +109,7 @@ pub(super) fn pointer_attribute(out: Out<c_int>, which: c_int, address: u64) -> 
     const MEMORY_TYPE: c_int = 2;
     const DEVICE_MEMORY: c_int = 2;
     if which != MEMORY_TYPE {
-        exit::cannot_run(format!("the stand-in lacks attribute {which} of cuPointerGetAttribute"));
+        exit::cannot_run(format!("the shim lacks attribute {which} of cuPointerGetAttribute"));
     }
     let is_memory = with_device(|device| device.is_mapped(Span::new(Address(address), Bytes(1))));
     if is_memory { put(out, DEVICE_MEMORY) } else { Err(INVALID_VALUE) }

@@ -1,11 +1,11 @@
-//! The options that pick a file's card and change its size.
+//! The options that pick a file's GPU and change its size.
 
 use allocheck_model::Bytes;
 
 use crate::options;
 
 #[derive(clap::Args)]
-pub struct CardOptions {
+pub struct GpuOptions {
     /// What if the allocator could obtain this much? [default: the trace's]
     #[arg(long, value_name = "SIZE", value_parser = options::capacity)]
     pub capacity: Option<Bytes>,

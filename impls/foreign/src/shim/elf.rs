@@ -1,6 +1,6 @@
 //! Writes a shared library that has no code: each of its symbols is an absolute address in this process.
 //!
-//! So the stand-in needs no compiler and no file beside the binary, and it can have exactly the names,
+//! So the shim needs no compiler and no file beside the binary, and it can have exactly the names,
 //! soname and symbol version that a subject was linked against.
 
 use object::write::elf::{FileHeader, ProgramHeader, Sym, Verdef, Writer};

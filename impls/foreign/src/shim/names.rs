@@ -1,4 +1,4 @@
-//! The functions that the stand-in has, under the names of the runtime, the driver and NVML.
+//! The functions that the shim has, under the names of the runtime, the driver and NVML.
 //!
 //! Only the leading parameters that matter are declared; in the C calling convention the rest do no harm.
 

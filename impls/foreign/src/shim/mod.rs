@@ -36,7 +36,7 @@ const LIBRARIES: [(&[&str], &[&str]); 3] = [
     (&["libnvidia-ml.so.1"], &["nvml"]),
 ];
 
-/// Makes the stand-in the process's CUDA libraries. `wanted` are names that must resolve, known or not.
+/// Makes the shim the process's CUDA libraries. `wanted` are names that must resolve, known or not.
 pub fn install(wanted: &BTreeSet<String>) -> Result<(), LoadError> {
     let mut symbols: Vec<_> = names::known().collect();
     let missing = wanted.iter().filter(|name| names::find(name).is_none());
@@ -52,7 +52,7 @@ pub fn install(wanted: &BTreeSet<String>) -> Result<(), LoadError> {
 
 /// The loader takes a library that is already loaded for any later one of the same soname.
 fn load(soname: &str, symbols: &[(&str, usize)]) -> Result<(), LoadError> {
-    let about = || LoadError::about(format!("cannot make a stand-in {soname}"));
+    let about = || LoadError::about(format!("cannot make the shim for {soname}"));
     let mut file =
         File::from(memfd_create(soname, MFdFlags::MFD_CLOEXEC).map_err(|e| about()(e.into()))?);
     file.write_all(&elf::library(soname, symbols)).map_err(about())?;
@@ -91,7 +91,7 @@ thread_local! {
 
 static KEPT: OnceLock<Mutex<Box<dyn Device + Send>>> = OnceLock::new();
 
-/// Puts `device` behind the stand-in for this thread while `call` runs.
+/// Puts `device` behind the shim for this thread while `call` runs.
 pub fn lend<T>(device: &mut dyn Device, call: impl FnOnce() -> T) -> T {
     struct Loan(Option<NonNull<dyn Device>>);
     impl Drop for Loan {
@@ -109,7 +109,7 @@ pub fn lend<T>(device: &mut dyn Device, call: impl FnOnce() -> T) -> T {
     call()
 }
 
-/// Puts `device` behind the stand-in for good, on every thread, whenever none is lent.
+/// Puts `device` behind the shim for good, on every thread, whenever none is lent.
 pub fn keep(device: Box<dyn Device + Send>) {
     KEPT.get_or_init(|| Mutex::new(device));
 }

@@ -1,4 +1,4 @@
-//! Just enough of a card's contents to run fills and reads, which finish at once.
+//! Just enough of a GPU's contents to run fills and reads, which finish at once.
 //!
 //! Only what a memset wrote can be read back. The rest reads as zeros.
 

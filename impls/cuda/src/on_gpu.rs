@@ -1,4 +1,4 @@
-//! Any allocator, moved onto a real card.
+//! Any allocator, moved onto a real GPU.
 
 use std::panic::resume_unwind;
 
@@ -10,9 +10,9 @@ use allocheck_model::{
 use rustc_hash::FxHashMap;
 
 use crate::mirror::Mirror;
-use crate::{Corruption, CudaDevice, NoCard, Patterns};
+use crate::{Corruption, CudaDevice, NoGpu, Patterns};
 
-/// A card that is ready for cases, one after another.
+/// A GPU that is ready for cases, one after another.
 #[derive(Debug)]
 pub struct Card {
     pub(crate) patterns: Patterns,
@@ -25,11 +25,11 @@ pub struct Card {
 }
 
 impl Card {
-    /// The card with this index.
-    pub fn open(gpu: u32) -> Result<Card, NoCard> {
+    /// The GPU with this index.
+    pub fn open(gpu: u32) -> Result<Card, NoGpu> {
         let mut device = CudaDevice::open(gpu)?;
         let patterns =
-            Patterns::new(&mut device).map_err(|error| NoCard::Refused(gpu, error.to_string()))?;
+            Patterns::new(&mut device).map_err(|error| NoGpu::Refused(gpu, error.to_string()))?;
         Ok(Card {
             patterns,
             device,
@@ -52,17 +52,17 @@ impl Card {
     }
 }
 
-/// What only the card can tell of an allocator.
+/// What only the GPU can tell of an allocator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CardFault {
+pub enum GpuFault {
     /// A block does not hold what was written to it.
     Corruption(Corruption),
     /// A block is memory that the driver gave it behind the device's back, so nothing can be judged.
     OwnDriver,
 }
 
-/// An allocator whose driver calls go to a card too, and whose blocks are filled and read back there.
-pub struct OnCard {
+/// An allocator whose driver calls go to a GPU too, and whose blocks are filled and read back there.
+pub struct OnGpu {
     inner: Box<dyn Allocator>,
     /// Only missing while it is dropped.
     card: Option<Card>,
@@ -70,21 +70,21 @@ pub struct OnCard {
     blocks: FxHashMap<Address, (Span, u32, Vec<StreamId>)>,
     /// The pools that are capturing a graph, in which no use really runs.
     captures: Vec<PoolId>,
-    report: fn(CardFault) -> !,
+    report: fn(GpuFault) -> !,
     done: Box<dyn FnMut(Card)>,
 }
 
-impl OnCard {
-    /// `new` makes the allocator. `report` must unwind. `done` gets the card back, with nothing held on it.
+impl OnGpu {
+    /// `new` makes the allocator. `report` must unwind. `done` gets the GPU back, with nothing held on it.
     pub fn new(
         mut card: Card,
         device: &mut dyn Device,
         new: impl FnOnce(&mut dyn Device) -> Box<dyn Allocator>,
-        report: fn(CardFault) -> !,
+        report: fn(GpuFault) -> !,
         done: impl FnMut(Card) + 'static,
-    ) -> OnCard {
+    ) -> OnGpu {
         let inner = new(&mut Mirror { card: &mut card, simulated: device });
-        OnCard {
+        OnGpu {
             inner,
             card: Some(card),
             blocks: FxHashMap::default(),
@@ -111,17 +111,17 @@ impl OnCard {
 
     fn raise_faults(&mut self) {
         if let Some(corruption) = self.card().patterns.corruption.take() {
-            (self.report)(CardFault::Corruption(corruption));
+            (self.report)(GpuFault::Corruption(corruption));
         }
         if let Some(error) = self.card().error.take() {
             resume_unwind(Box::new(format!(
-                "the card failed a call that the simulated device took: {error}"
+                "the GPU failed a call that the simulated device took: {error}"
             )));
         }
     }
 }
 
-impl Allocator for OnCard {
+impl Allocator for OnGpu {
     fn alloc(
         &mut self,
         device: &mut dyn Device,
@@ -132,7 +132,7 @@ impl Allocator for OnCard {
         // A write outside mapped memory would end the context. The checks report such a block themselves.
         let is_writable = self.features().own_memory || device.is_mapped(span);
         if span.size > Bytes::ZERO && !is_writable && self.card().device.is_anothers(span.address) {
-            (self.report)(CardFault::OwnDriver);
+            (self.report)(GpuFault::OwnDriver);
         }
         if span.size > Bytes::ZERO && span.address.is_aligned(Bytes(4)) && is_writable {
             let card = self.card();
@@ -200,7 +200,7 @@ impl Allocator for OnCard {
     }
 }
 
-impl Drop for OnCard {
+impl Drop for OnGpu {
     fn drop(&mut self) {
         let Some(mut card) = self.card.take() else { return };
         card.with_all_work_done(|_| Ok(()));
@@ -209,7 +209,7 @@ impl Drop for OnCard {
         (card.events, card.handles, card.error) = Default::default();
         (self.done)(card);
         if let Some(corruption) = corruption.filter(|_| !std::thread::panicking()) {
-            (self.report)(CardFault::Corruption(corruption));
+            (self.report)(GpuFault::Corruption(corruption));
         }
     }
 }
