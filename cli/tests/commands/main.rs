@@ -12,6 +12,7 @@ mod gate_coverage;
 mod outputs;
 #[cfg(target_os = "linux")]
 mod peers;
+mod released;
 mod replay;
 #[cfg(target_os = "linux")]
 mod saved;

@@ -1,6 +1,5 @@
 //! The accounting checks: what the subject says of itself, against what can be counted from outside.
 
-use allocheck_model::policy::Family;
 use allocheck_model::{
     Address, Block, BlockState, Bytes, Counter, Kind, MIB, PoolId, Segment, Span,
 };
@@ -194,9 +193,9 @@ pub(crate) fn check_cache_is_empty(scene: &mut Scene) -> Checked {
     Ok(())
 }
 
-/// Only PyTorch's policy promises to unmap the pages inside a segment that is partly live.
+/// Only a policy with reservations promises to unmap the pages inside a segment that is partly live.
 fn covers_a_page(scene: &Scene, segment: &Segment, block: &Block) -> bool {
-    let policy = scene.policy().filter(|policy| policy.family() != Family::Documented);
+    let policy = scene.policy().filter(|policy| policy.family().rules().has_reservations);
     let Some(policy) = policy.filter(|_| segment.expandable) else { return false };
     let page = policy.mapping_page(segment.home.kind);
     // A mapped run begins on a page boundary.

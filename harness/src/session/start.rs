@@ -1,9 +1,10 @@
 //! How a session begins: the device, the subject and the model, and the segments that they start with.
 
-use allocheck_model::policy::Family;
 use allocheck_model::sim::SimDevice;
 use allocheck_model::trace::{Resolver, StartSegment, Step};
-use allocheck_model::{AllocError, Allocation, Allocator, Device, Features, Request, Setup};
+use allocheck_model::{
+    AllocError, Allocation, Allocator, Device, Features, Policy, Request, Setup,
+};
 
 use super::{LEAST_RECOUNT_INTERVAL, SHORT_CASE, Session};
 use crate::check::Checked;
@@ -63,9 +64,14 @@ impl Session {
 
     /// A subject that cannot adopt segments is asked for their blocks instead.
     fn take_start(&mut self, start: &[StartSegment]) -> Result<Checked, CannotRun> {
-        let is_documented = self.scene.policy().is_some_and(|p| p.family() == Family::Documented);
-        if is_documented && start.iter().any(|one| one.segment.expandable) {
-            return Err(CannotRun("the documented policy maps only in its own arena, so it cannot start with an expandable segment".into()));
+        if let Some(family) = self.scene.policy().map(Policy::family)
+            && !family.rules().has_reservations
+            && self.features().adopt
+            && start.iter().any(|one| one.segment.expandable)
+        {
+            return Err(CannotRun(format!(
+                "the {family} policy maps only in its own arena, so it cannot start with an expandable segment"
+            )));
         }
         if !self.features().adopt {
             return Ok(start

@@ -63,8 +63,8 @@ impl Comparison {
     }
 }
 
-/// The PyTorch policy with the fewest failures, then the least minimum capacity, then the lowest peak on a
-/// roomy one, then the fewest settings.
+/// The PyTorch policy with the fewest failures, then the least minimum capacity, then the lowest peak at
+/// unlimited capacity, then the fewest settings.
 fn best_settings<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Option<&'a Row> {
     let is_pytorch = |row: &&Row| row.policy.as_ref().is_some_and(|p| p.family().is_pytorch());
     let mut rows: Vec<&Row> = rows.into_iter().filter(is_pytorch).collect();

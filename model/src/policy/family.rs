@@ -47,6 +47,8 @@ pub struct Rules {
     pub rounds_limit: bool,
     /// A new reservation that cannot hold its request is given back at once (V6).
     pub checks_reservation: bool,
+    /// An expandable segment is a reservation of one pool and stream, which a flush trims (R29-R33).
+    pub has_reservations: bool,
     /// The end of the out-of-memory message, with expandable segments off and on (V9).
     pub oom_advice: [&'static str; 2],
 }
@@ -86,6 +88,7 @@ const PYTORCH_2_11: Rules = Rules {
     releases_in_capture: true,
     rounds_limit: false,
     checks_reservation: false,
+    has_reservations: true,
     oom_advice: [ADVICE; 2],
 };
 
@@ -138,6 +141,7 @@ const DOCUMENTED: Rules = Rules {
     name: "documented",
     oldest_segment_first: true,
     keys: &[Key::ExpandableSegments, Key::PerProcessMemoryFraction],
+    has_reservations: false,
     oom_advice: [""; 2],
     ..PYTORCH_2_11
 };

@@ -164,8 +164,7 @@ impl Reader {
             Header { torch: Some(version), conf, .. } => {
                 let family = format!("pytorch@{version}").parse().unwrap_or_else(|_| {
                     let nearest = Family::Pytorch2_11;
-                    let note =
-                        format!("PyTorch {version} is not modelled, so {nearest} stands in");
+                    let note = format!("PyTorch {version} is not modelled, so {nearest} stands in");
                     self.trace.inferred.push(note);
                     nearest
                 });
