@@ -7,7 +7,7 @@ use allocheck_harness::{
 };
 use allocheck_impls::{Basic, Fast, Full};
 use allocheck_model::reference::model_of;
-use allocheck_model::{Allocator, Bytes, Op, Policy, Setup, Trace};
+use allocheck_model::{Allocator, Bytes, Contract, Op, Policy, Setup, Trace};
 
 use crate::lifetimes::peak_load;
 
@@ -27,9 +27,11 @@ pub fn replay_alone(trace: &Trace) -> Result<Replay, CannotRun> {
     replay_without_model(&|setup, _| allocator_for(setup), trace)
 }
 
-/// The allocator with only its counters, on its device and with no checks.
+/// The allocator with only its counters, on its device and with no checks. It takes every request,
+/// whatever contract the trace was saved with.
 pub(crate) fn unchecked(setup: &Setup) -> Executor {
-    Executor::start(model_or(Fast::<Basic>::new, setup), setup)
+    let setup = Setup { contract: Contract::default(), ..setup.clone() };
+    Executor::start(model_or(Fast::<Basic>::new, &setup), &setup)
 }
 
 /// What a trace is run on.

@@ -66,3 +66,16 @@ fn slots_are_used_again() {
     let last = trace.ops.iter().filter_map(|op| resolver.resolve(op)).last();
     assert_eq!((last, resolver.slot_count()), (Some(Step::Free(Slot(0))), 2));
 }
+
+#[test]
+fn a_second_free_does_not_overtake_one_that_waits_for_a_stream() {
+    let lines = "a = alloc 1; use a @s1; free a; use a @s1; free a; alloc 1; done s1; alloc 1";
+    assert_eq!(trace(lines).completion_order(), Some(vec![0, 1, 5, 6, 2, 7]));
+}
+
+#[test]
+fn a_use_on_its_own_stream_does_not_delay_the_free_of_a_starting_block() {
+    let start = "segment 0x200000 2MiB small @s1; w = block 0x200000 512";
+    let order = trace(&format!("{start}; use w @s1; free w; alloc 1")).completion_order();
+    assert_eq!(order, Some(vec![0, 1, 2]));
+}

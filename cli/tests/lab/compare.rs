@@ -189,3 +189,11 @@ fn ops_that_do_not_apply_are_noted() {
     let note = "ops that do not apply are ignored: 2, first `free A` on line 2";
     assert_eq!(report["traces"][0]["notes"][0], note);
 }
+
+#[test]
+fn a_policy_gets_the_requests_that_a_contract_spares_a_subject() {
+    let shell = Shell::new();
+    shell.write("t", "contract max-size:10MiB\nalloc 1MiB\nalloc 50MiB");
+    let report = shell.json(0, &["compare", "t", "--policy", "pytorch"]);
+    assert_eq!(report["rows"][0]["peak_reserved"], 52 * MIB);
+}

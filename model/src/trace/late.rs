@@ -21,6 +21,7 @@ impl Trace {
                 new.slot.fill(&mut late.own_streams, new.request.stream);
             }
         }
+        let mut held_back = FxHashSet::default();
         for (index, op) in self.ops.iter().enumerate() {
             match resolver.resolve(op) {
                 Some(Step::Alloc(new) | Step::AllocInPool(new, _)) => {
@@ -36,7 +37,12 @@ impl Trace {
                 Some(Step::Use(slot, stream)) if late.own_streams[slot.index()] != stream => {
                     late.uses.entry(slot).or_default().insert(stream);
                 }
-                Some(Step::Free(slot)) if late.hold(slot, index) => continue,
+                Some(Step::Free(slot)) if late.hold(slot, index) => {
+                    held_back.extend(op.id());
+                    continue;
+                }
+                // To the allocator the block is still live, so a second free would apply.
+                None if op.id().is_some_and(|id| held_back.contains(&id)) => continue,
                 Some(Step::Device(DeviceChange::Stream(op, stream))) => {
                     late.change_stream(op, stream)
                 }

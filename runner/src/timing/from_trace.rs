@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use allocheck_model::sim::StreamOp;
 use allocheck_model::trace::{NewBlock, Resolver, Step as Resolved};
-use allocheck_model::{Op, Policy, Setup, Trace};
+use allocheck_model::{Op, Setup, Trace};
 
 use super::workload::{FromTrace, PASS, Verb};
 use super::{Step, Workload};
@@ -22,8 +22,11 @@ struct Lowering {
 
 impl Lowering {
     fn add(&mut self, op: Op) {
-        if matches!(op, Op::Alloc { request, .. } if request.size.0 == 0) {
-            return;
+        match op {
+            Op::Alloc { request, .. } if request.size.0 == 0 => return,
+            // Whether it applies depends on the policy that each subject is timed under.
+            Op::Configure(_) => return self.add_other(op),
+            _ => {}
         }
         let Some(resolved) = self.resolver.resolve(&op) else { return };
         match resolved {
@@ -85,8 +88,7 @@ impl Workload {
     /// and on other holders of memory, and injected failures.
     pub fn from_trace(name: &str, mut trace: Trace) -> Option<Workload> {
         trace.forget_answers();
-        // Each subject is timed under its own policy, so any policy's ops must get through.
-        let resolver = Resolver::for_reading(&Setup::under(Policy::default()));
+        let resolver = Resolver::for_reading(&Setup::default());
         let (steps, others, requests) = Default::default();
         let mut lowering = Lowering { resolver, steps, others, requests };
         trace.ops.into_iter().for_each(|op| lowering.add(op));
@@ -105,5 +107,17 @@ impl Workload {
         let trace = Some(FromTrace { setup: trace.setup, length, is_repeated });
         let (name, fill) = (name.to_owned(), Vec::new());
         (slots > 0).then_some(Workload { name, slots, fill, steps, others, trace })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_setting_that_only_one_release_has_is_kept() {
+        let text = "policy pytorch@2.16\nsettings expandable_segments_reserve:2\nalloc 1";
+        let workload = Workload::from_trace("t", text.parse().unwrap()).unwrap();
+        assert!(matches!(workload.others[..], [Op::Configure(_)]));
     }
 }
