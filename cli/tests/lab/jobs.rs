@@ -72,7 +72,7 @@ fn all_public_files_are_read() {
         if path.contains("no-history") {
             shell.refuses(&["replay", &path], "_record_memory_history");
         } else if path.contains("synthetic") {
-            assert_eq!(shell.json(0, &["replay", &path])["verdict"], "approximate");
+            shell.doubts(&["replay", &path], "0 of the trace's 521 expectations held");
         } else {
             assert!(bytes(&exact(&path, &[])["recorded"]["matched"]) > 3000);
         }
