@@ -55,7 +55,12 @@ const BUGS: &[KnownBug] = &[
     KnownBug {
         name: "borrow-from-open-pool",
         releases: &["torch@2.11", "torch@2.16"],
-        symptoms: &[(Crash, "already recording"), (Statistics, "`ooms`"), (Placement, "")],
+        symptoms: &[
+            (Crash, "already recording"),
+            (Statistics, "`ooms`"),
+            (Placement, ""),
+            (DriverCalls, ""),
+        ],
         remove_trigger: |trace| triggers::request_beside_open_lender(trace, true),
     },
     // Where the driver was out of memory too, the exception passes for that, and the pool is left held.
