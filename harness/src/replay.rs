@@ -201,6 +201,7 @@ fn run(
         replay.layout = session.layout().ok().flatten().or_else(|| layout_from_outside(&session));
         replay.live = session.executor().live();
     }
+    replay.refused_claims = session.executor().refused_claims();
     let ledger = session.device().ledger();
     replay.cards = ledger.cards().into_iter().map(|gpu| (gpu, ledger.card(gpu))).collect();
     replay.run = session.finish_watched(watcher);
@@ -254,7 +255,6 @@ impl Replay {
     fn note(&mut self, session: &Session, index: usize, op: &Op, applied: bool) {
         if !applied {
             self.ignored_count += 1;
-            self.refused_claims += u64::from(matches!(op, Op::Claim(..)));
             self.ignored.extend((self.ignored.len() < MOST_LISTED).then_some(index));
         } else if let (Op::Alloc { .. }, Some((_, Err(error)))) = (op, session.last_answer()) {
             self.note_oom(index + 1, error);

@@ -64,20 +64,19 @@ impl Session {
 
     /// A subject that cannot adopt segments is asked for their blocks instead.
     fn take_start(&mut self, start: &[StartSegment]) -> Result<Checked, CannotRun> {
-        if let Some(family) = self.scene.policy().map(Policy::family)
-            && !family.rules().has_reservations
-            && self.features().adopt
-            && start.iter().any(|one| one.segment.expandable)
-        {
-            return Err(CannotRun(format!(
-                "the {family} policy maps only in its own arena, so it cannot start with an expandable segment"
-            )));
-        }
         if !self.features().adopt {
             return Ok(start
                 .iter()
                 .flat_map(StartSegment::requests)
                 .try_for_each(|op| self.perform(&op).map(drop)));
+        }
+        if let Some(family) = self.scene.policy().map(Policy::family)
+            && !family.rules().has_reservations
+            && start.iter().any(|one| one.segment.expandable)
+        {
+            return Err(CannotRun(format!(
+                "the {family} policy maps only in its own arena, so it cannot start with an expandable segment"
+            )));
         }
         for one in start {
             one.validate().map_err(CannotRun)?;

@@ -87,11 +87,11 @@ impl Gate<'_> {
         whole.forget_answers();
         let mut length = FIRST_STRETCH;
         loop {
-            let mut ops = whole.ops[..length.min(whole.ops.len())].to_vec();
-            let start = Trace::new(whole.setup.clone(), ops.clone());
+            let ops = whole.ops[..length.min(whole.ops.len())].to_vec();
+            let mut start = Trace::new(whole.setup.clone(), ops);
             if let Some(violation) = difference(&self.transcribe(&start, self.bounds)?) {
-                ops.truncate(violation.step + 1);
-                return Ok(Some(self.shrunk(violation, Trace::new(whole.setup, ops))));
+                start.ops.truncate(violation.step + 1);
+                return Ok(Some(self.shrunk(violation, start)));
             }
             if length >= whole.ops.len() {
                 return Ok(None);
